@@ -1,0 +1,122 @@
+"""The library's two entry points."""
+
+import torch
+from torch import Tensor, nn
+
+from .cache.warm import WarmCache
+from .checkpoint.contents import identify
+from .checkpoint.dtypes import parse_dtype
+from .checkpoint.errors import CheckpointError
+from .checkpoint.identity import FileIdentity, PathLike
+from .load import Load
+from .loading.slots import Slot, require_fit, slots_of
+from .timing.recorder import Recorder
+from .timing.report import LoadReport
+
+Device = torch.device | str | int
+Precision = torch.dtype | str
+
+
+def load_file(path: PathLike, device: Device = "cpu", dtype: Precision | None = None) -> dict[str, Tensor]:
+    """All tensors of a safetensors file, each with its own storage. `dtype` casts floats only."""
+    precision = None if dtype is None else parse_dtype(dtype)
+    file = FileIdentity.of(path)
+    load = Load(file, Recorder(file.path.name))
+    tensors = {name: stored.empty(torch.device(device), precision) for name, stored in load.header.tensors.items()}
+    load.fill(tensors)
+    return tensors
+
+
+def load_into(
+    module: nn.Module,
+    path: PathLike,
+    *,
+    device: Device | None = None,
+    dtype: Precision | None = None,
+    cache: WarmCache | None = None,
+) -> LoadReport:
+    """Overwrites a module's tensors in place, reading only those that it has.
+
+    Tensors on the meta device are materialised, on the CPU by default. With `device` or `dtype`
+    the module ends up as `module.to(device, dtype)` would leave it. Tensors that the file lacks
+    keep their values, and are listed in the report's `missing`.
+
+    A file that is damaged or does not fit is refused before the module is touched.
+    """
+    file = FileIdentity.of(path)
+    recorder = Recorder(file.path.name)
+    load_module(module, Load(file, recorder, cache), recorder, device, dtype)
+    return recorder.finish()
+
+
+def load_module(
+    module: nn.Module, load: Load, recorder: Recorder, device: Device | None, dtype: Precision | None
+) -> None:
+    precision = None if dtype is None else parse_dtype(dtype)
+    target = None if device is None else torch.empty(0, device=device).device  # "cuda" gains its index.
+    slots = slots_of(module)
+    matches = _match(module, slots, load)
+    require_fit(load.file.path.name, load.header.shapes, {n: tuple(s.tensor.shape) for n, s in matches.items()})
+
+    destinations = {}
+    for name, slot in matches.items():
+        placement = _placement(slot.tensor, target, precision)
+        if slot.tensor.is_meta:  # Assigned once filled, so that a failed load leaves it visibly empty.
+            destinations[name] = slot.empty(*placement)
+            continue
+        if placement != (slot.tensor.device, slot.tensor.dtype):
+            slot.assign(slot.empty(*placement))
+        destinations[name] = slot.tensor
+    load.fill(destinations)
+    for name, slot in matches.items():
+        if slot.tensor.is_meta:
+            slot.assign(destinations[name])
+
+    recorder.missing = _settle_the_rest(module, slots, list(matches.values()))
+    if target is not None or precision is not None:
+        _convert_the_rest(module, target, precision)
+
+
+def _match(module: nn.Module, slots: list[Slot], load: Load) -> dict[str, Slot]:
+    """Pairs names in the file with slots."""
+    stored = load.header.tensors
+    # transformers saves some models without the prefix under which a task's head holds them.
+    for prefix in ("", f"{getattr(module, 'base_model_prefix', '')}."):
+        names = {prefix + name: name for name in stored}
+        matches = {names[name]: slot for slot in slots if (name := slot.name_in(names)) is not None}
+        if matches:
+            return matches
+    contents = identify(load.header.shapes)
+    examples = f" Its names look like {next(iter(stored))!r}" if stored else " It has no tensors"
+    examples += f", and the module's like {slots[0].names[0]!r}." if slots else ", and the module has no tensors."
+    raise CheckpointError(f"No tensor in {load.file.path.name} belongs to this module: it is {contents}.{examples}")
+
+
+def _placement(
+    tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None
+) -> tuple[torch.device, torch.dtype]:
+    return (
+        device or (torch.device("cpu") if tensor.is_meta else tensor.device),
+        dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype,
+    )
+
+
+def _settle_the_rest(module: nn.Module, slots: list[Slot], loaded: list[Slot]) -> tuple[str, ...]:
+    """Restores ties that building on the meta device cut, and names what is still not loaded."""
+    tie_weights = getattr(module, "tie_weights", None)
+    if callable(tie_weights) and any(slot.tensor.is_meta for slot in slots):
+        tie_weights()
+        for slot in loaded:  # A tie must not displace what the file gave.
+            for table, attribute in slot.places:
+                table[attribute] = slot.tensor
+        slots = slots_of(module)
+    filled = {id(slot.tensor) for slot in loaded}
+    return tuple(slot.names[0] for slot in slots if id(slot.tensor) not in filled)
+
+
+def _convert_the_rest(module: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> None:
+    """Like `module.to`, which cannot be used while anything is left on the meta device."""
+    for slot in slots_of(module, unsaved_buffers=True):
+        placement = _placement(slot.tensor, device, dtype)
+        if not slot.tensor.is_meta and placement != (slot.tensor.device, slot.tensor.dtype):
+            slot.assign(slot.tensor.detach().to(*placement))

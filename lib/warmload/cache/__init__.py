@@ -1,0 +1,1 @@
+"""Keeping weights in RAM between loads."""

@@ -1,0 +1,79 @@
+"""How much memory this process can really have."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+
+@dataclass(frozen=True)
+class SystemMemory:
+    total: int
+    available: int
+
+
+def measure_memory() -> SystemMemory:
+    """Physical RAM, cut down by Windows' commit limit and by a container's limits."""
+    ram = psutil.virtual_memory()
+    limits = [SystemMemory(ram.total, ram.available), *cgroup_limits()]
+    if sys.platform == "win32":
+        limits.append(SystemMemory(ram.total, commit_headroom()))
+    return SystemMemory(min(limit.total for limit in limits), min(limit.available for limit in limits))
+
+
+def cgroup_limits(root: Path = Path("/")) -> Iterator[SystemMemory]:
+    """The limit of this process's cgroup and of each ancestor. psutil sees only the machine's RAM."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, group = membership.split(":", 2)
+        if not controllers:
+            mount, files = "sys/fs/cgroup", (("memory.max", "memory.high"), "memory.current", "")
+        elif "memory" in controllers.split(","):
+            mount, files = "sys/fs/cgroup/memory", (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")
+        else:
+            continue
+        below_mount = PurePosixPath(group.lstrip("/"))
+        for ancestor in (below_mount, *below_mount.parents):
+            yield from _read_limits(root / mount / ancestor, *files)
+
+
+def _read_limits(folder: Path, limit_files: tuple[str, ...], usage_file: str, prefix: str) -> Iterator[SystemMemory]:
+    for limit_file in limit_files:
+        try:
+            limit = int((folder / limit_file).read_text())
+            usage = int((folder / usage_file).read_text())
+            counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        except (OSError, ValueError):  # No such group in this container, or the limit is "max".
+            continue
+        # Usage counts the file cache, which our own reads fill and the kernel gives up on demand.
+        file_cache = sum(int(counters.get(f"{prefix}{name}", 0)) for name in ("inactive_file", "active_file"))
+        yield SystemMemory(limit, max(0, limit - usage + file_cache))
+
+
+if sys.platform == "win32":
+    import ctypes
+
+    class _MemoryStatus(ctypes.Structure):
+        _fields_ = (
+            ("dwLength", ctypes.c_uint32),
+            ("dwMemoryLoad", ctypes.c_uint32),
+            ("ullTotalPhys", ctypes.c_uint64),
+            ("ullAvailPhys", ctypes.c_uint64),
+            ("ullTotalPageFile", ctypes.c_uint64),
+            ("ullAvailPageFile", ctypes.c_uint64),
+            ("ullTotalVirtual", ctypes.c_uint64),
+            ("ullAvailVirtual", ctypes.c_uint64),
+            ("ullAvailExtendedVirtual", ctypes.c_uint64),
+        )
+
+    def commit_headroom() -> int:
+        """What Windows will still promise. Past it, allocations fail with error 1455 even with RAM free."""
+        status = _MemoryStatus(dwLength=ctypes.sizeof(_MemoryStatus))
+        if not ctypes.WinDLL("kernel32", use_last_error=True).GlobalMemoryStatusEx(ctypes.byref(status)):
+            raise ctypes.WinError(ctypes.get_last_error())
+        return int(status.ullAvailPageFile)

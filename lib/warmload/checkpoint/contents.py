@@ -1,0 +1,84 @@
+"""What a file is, judged by its tensors' names and shapes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+CHECKPOINT = "checkpoint"
+UNKNOWN = "unknown"
+UNET_PREFIX = "model.diffusion_model."
+EMA_PREFIX = "model_ema."
+OPTIONAL_PARTS = {
+    "VAE": ("first_stage_model.", "vae."),
+    "text encoder": ("cond_stage_model.", "conditioner.", "text_encoders."),
+}
+
+_LORA_MARKS = ("lora_up", "lora_down", "lora_A", "lora_B", ".lora.", "hada_w1", "lokr_w1", "oft_blocks")
+_CONTROLNET_PREFIXES = ("control_model.", "controlnet_", "input_hint_block.")
+_EMBEDDING_NAMES = {"emb_params", "clip_l", "clip_g"}
+_BY_CONTEXT_WIDTH = {768: "SD 1.x", 1024: "SD 2.x", 1280: "SDXL refiner", 2048: "SDXL"}
+_HOME_FOLDERS = {
+    "LoRA": "models/Lora",
+    "VAE": "models/VAE",
+    "ControlNet": "models/ControlNet",
+    "textual inversion embedding": "embeddings",
+}
+
+
+@dataclass(frozen=True)
+class Contents:
+    kind: str
+    architecture: str | None = None
+    missing_parts: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        if self.kind == UNKNOWN:
+            return "a set of tensors that is not a Stable Diffusion checkpoint"
+        return f"a {self.kind} ({self.architecture})" if self.architecture else f"a {self.kind}"
+
+    @property
+    def home_folder(self) -> str | None:
+        """Where a web UI expects this kind of file, if it is not a checkpoint."""
+        return _HOME_FOLDERS.get(self.kind)
+
+
+def identify(shapes: Shapes) -> Contents:
+    if any(name.startswith(UNET_PREFIX) and not _is_lora(name) for name in shapes):
+        missing = tuple(part for part, prefixes in OPTIONAL_PARTS.items() if not _has(shapes, prefixes))
+        return Contents(CHECKPOINT, _architecture(shapes), missing)
+    if any(map(_is_lora, shapes)):
+        return Contents("LoRA")
+    if _has(shapes, _CONTROLNET_PREFIXES):
+        return Contents("ControlNet")
+    if _has(shapes, ("decoder.conv_in.", "first_stage_model.decoder.conv_in.")):
+        return Contents("VAE")
+    if shapes and shapes.keys() <= _EMBEDDING_NAMES:
+        return Contents("textual inversion embedding")
+    if _has(shapes, ("double_blocks.", "joint_blocks.", "input_blocks.", "down_blocks.")):
+        return Contents("bare diffusion model", _architecture(shapes))
+    return Contents(UNKNOWN)
+
+
+def part_of(name: str) -> str | None:
+    """The optional part that a tensor belongs to, if any."""
+    return next((part for part, prefixes in OPTIONAL_PARTS.items() if name.startswith(prefixes)), None)
+
+
+def _has(shapes: Shapes, prefixes: tuple[str, ...]) -> bool:
+    return any(name.startswith(prefixes) for name in shapes)
+
+
+def _is_lora(name: str) -> bool:
+    return name.startswith("lora_") or any(mark in name for mark in _LORA_MARKS)
+
+
+def _architecture(shapes: Shapes) -> str | None:
+    for name, shape in shapes.items():
+        if "double_blocks." in name:
+            return "Flux"
+        if "joint_blocks." in name:
+            return "SD 3"
+        if name.endswith("attn2.to_k.weight") and len(shape) == 2:
+            return _BY_CONTEXT_WIDTH.get(shape[1])
+    return None

@@ -1,0 +1,154 @@
+"""The safetensors header, parsed here because the safetensors library gives no byte offsets."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..units import format_bytes
+from .dtypes import FORMAT_DTYPES
+from .errors import CheckpointError, explaining_os_errors
+from .foreign import describe_foreign
+from .identity import FileIdentity
+
+LENGTH_BYTES = 8
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+MAX_DIMENSIONS = 64  # torch's own limit.
+_SNIFF_BYTES = 64
+
+
+class StoredTensor(NamedTuple):
+    """Where one tensor's bytes lie, counted from the start of the file or cache entry."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.start
+
+    def empty(self, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Room for this tensor. `dtype` applies only if it holds floats."""
+        cast = dtype is not None and self.dtype.is_floating_point
+        return torch.empty(self.shape, dtype=dtype if cast else self.dtype, device=device)
+
+
+@dataclass(frozen=True)
+class Header:
+    tensors: dict[str, StoredTensor]  # In file order.
+    metadata: dict[str, str]
+    data_start: int
+    trailing_bytes: int = 0
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+
+class _DamageError(Exception):
+    """A fault in the header, worded to follow "has a damaged header:"."""
+
+
+def read_header(file: FileIdentity) -> Header:
+    """Reads the header and checks it against the file's size. No weights are read."""
+    with explaining_os_errors(file.path), file.path.open("rb") as stream:
+        start = stream.read(_SNIFF_BYTES)
+        length = int.from_bytes(start[:LENGTH_BYTES], "little")
+        if not start[LENGTH_BYTES:].lstrip().startswith(b"{") or not 2 <= length <= MAX_HEADER_BYTES:
+            raise CheckpointError(f"{file.path.name} {describe_foreign(start)}")
+        data_start = LENGTH_BYTES + length
+        if data_start > file.size:
+            raise _cut_short(file, "it ends inside its header")
+        stream.seek(LENGTH_BYTES)
+        text = stream.read(length)
+
+    try:
+        entries = _parse_json(text)
+        metadata = _parse_metadata(entries.pop("__metadata__", None))
+        tensors = [_parse_tensor(file, name, entry, data_start) for name, entry in entries.items()]
+        tensors.sort(key=lambda tensor: (tensor.start, tensor.end))
+        data_end = _end_of_tiling(tensors, data_start)
+    except _DamageError as damage:
+        raise CheckpointError(f"{file.path.name} has a damaged header: {damage}. Download the model again.") from None
+    if data_end > file.size:
+        raise _cut_short(file, f"{format_bytes(data_end - file.size)} of {format_bytes(data_end)} are missing")
+    return Header({tensor.name: tensor for tensor in tensors}, metadata, data_start, file.size - data_end)
+
+
+def _cut_short(file: FileIdentity, detail: str) -> CheckpointError:
+    return CheckpointError(
+        f"{file.path.name} is truncated: {detail}. If it is still downloading, wait; otherwise download it again."
+    )
+
+
+def _parse_json(text: bytes) -> dict[str, Any]:
+    try:
+        entries: dict[str, Any] = json.loads(text.decode("utf-8"), object_pairs_hook=_without_duplicates)
+    except (ValueError, RecursionError) as error:
+        raise _DamageError("it is not valid JSON") from error
+    return entries
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in entries:
+            raise _DamageError(f"the name {name!r} appears twice")
+        entries[name] = value
+    return entries
+
+
+def _parse_metadata(metadata: object) -> dict[str, str]:
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise _DamageError("its metadata is not a table of text")
+    return metadata
+
+
+def _are_sizes(values: object) -> bool:
+    return isinstance(values, list) and all(type(value) is int and 0 <= value < 1 << 63 for value in values)
+
+
+def _parse_tensor(file: FileIdentity, name: str, entry: object, data_start: int) -> StoredTensor:
+    if not isinstance(entry, dict):
+        raise _DamageError(f"{name!r} does not describe a tensor")
+    code = entry.get("dtype")
+    shape: Any = entry.get("shape")
+    offsets: Any = entry.get("data_offsets")
+    if not isinstance(code, str) or code not in FORMAT_DTYPES:
+        raise _DamageError(f"{name!r} has the unknown dtype {code!r}")
+    if not _are_sizes(shape) or len(shape) > MAX_DIMENSIONS or math.prod(filter(None, shape)) >= 1 << 60:
+        raise _DamageError(f"{name!r} has an impossible shape")
+    if not _are_sizes(offsets) or len(offsets) != 2:
+        raise _DamageError(f"{name!r} has impossible offsets")
+    bits, torch_name = FORMAT_DTYPES[code]
+    if math.prod(shape) * bits != (offsets[1] - offsets[0]) * 8:
+        raise _DamageError(f"the shape of {name!r} does not match its offsets")
+
+    dtype = getattr(torch, torch_name, None)
+    if dtype is None:
+        raise CheckpointError(
+            f"{file.path.name} holds {code} tensors, which torch {torch.__version__} cannot represent. "
+            "Use an fp16 or bf16 version of the model."
+        )
+    if bits == 4:  # torch counts a pair of 4-bit values as one element.
+        if shape[-1] % 2:
+            raise _DamageError(f"the rows of {name!r} end in the middle of a byte")
+        shape = [*shape[:-1], shape[-1] // 2]
+    return StoredTensor(name, dtype, tuple(shape), data_start + offsets[0], data_start + offsets[1])
+
+
+def _end_of_tiling(tensors: list[StoredTensor], position: int) -> int:
+    for tensor in tensors:
+        if tensor.start < position:
+            raise _DamageError(f"{tensor.name!r} overlaps the tensor before it")
+        if tensor.start > position:
+            raise _DamageError(f"there is a gap before {tensor.name!r}")
+        position = tensor.end
+    return position

@@ -1,0 +1,42 @@
+"""Telling whether a path still holds the same file."""
+
+import os
+import stat
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from .errors import CheckpointError, changed_while_reading, explaining_os_errors
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class FileIdentity:
+    """One version of one file. Dates are compared for equality: a replacement may be older."""
+
+    path: Path
+    size: int
+    modified_ns: int
+    generation: int  # Tells apart a replacement that kept both size and date.
+
+    @classmethod
+    def of(cls, path: PathLike) -> "FileIdentity":
+        # Links stay unresolved so that messages use the name the user knows.
+        path = Path(os.path.abspath(path))
+        with explaining_os_errors(path):
+            status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            what = "a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
+            raise CheckpointError(f"{path.name} is {what}. Choose a checkpoint file.")
+        # Windows has no change time in stat; network mounts elsewhere have no stable inode.
+        generation = status.st_ino if sys.platform == "win32" else status.st_ctime_ns
+        return cls(path, status.st_size, status.st_mtime_ns, generation)
+
+    def same_size_and_date(self, other: "FileIdentity") -> bool:
+        """A looser match, which a chmod or a virus scan does not upset."""
+        return (self.size, self.modified_ns) == (other.size, other.modified_ns)
+
+    def require_unchanged(self) -> None:
+        if not self.same_size_and_date(FileIdentity.of(self.path)):
+            raise changed_while_reading(self.path)

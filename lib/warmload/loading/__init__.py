@@ -1,0 +1,1 @@
+"""Moving bytes from a source into tensors."""

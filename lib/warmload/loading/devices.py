@@ -1,0 +1,76 @@
+"""Which writer each device gets."""
+
+import threading
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from .cuda import CudaWriter
+from .selfcheck import find_fault
+from .writers import CpuWriter, PlainWriter, Writer
+
+
+@dataclass(frozen=True)
+class Route:
+    """How weights reach one device, and why."""
+
+    asynchronous: bool
+    explanation: str
+    failed_check: bool = False
+
+
+_routes: dict[torch.device, Route] = {}
+_lock = threading.Lock()
+
+
+def cuda_runtime(device: torch.device) -> Any:
+    """The streams-and-events API of a device, or None. ROCm builds of torch call theirs CUDA too."""
+    return torch.cuda if device.type == "cuda" else None
+
+
+def make_writer(device: torch.device) -> Writer:
+    if device.type == "cpu":
+        return CpuWriter()
+    return CudaWriter(device, cuda_runtime(device)) if route_to(device).asynchronous else PlainWriter()
+
+
+def route_to(device: torch.device) -> Route:
+    """Decided on the first use of a device, by a self-check where the fast path could apply."""
+    with _lock:
+        if device in _routes:
+            return _routes[device]
+        try:
+            return _routes.setdefault(device, _choose_route(device))
+        except torch.cuda.OutOfMemoryError:  # Says nothing about the card, so ask again next time.
+            return Route(False, "plain copy, because there was no VRAM for the self-check")
+
+
+def known_routes() -> dict[torch.device, Route]:
+    return dict(_routes)
+
+
+def default_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if hasattr(torch, "xpu") and torch.xpu.is_available():
+        return torch.device("xpu")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def _choose_route(device: torch.device) -> Route:
+    runtime = cuda_runtime(device)
+    if runtime is None:
+        return Route(False, "plain copy")
+    if "[ZLUDA]" in runtime.get_device_name(device):
+        return Route(False, "plain copy, because ZLUDA's asynchronous copies are unreliable")
+    try:
+        fault = find_fault(device, partial(CudaWriter, runtime=runtime))
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception as error:
+        fault = f"{type(error).__name__}: {error}"
+    if fault:
+        return Route(False, f"plain copy, because the self-check of fast uploads failed ({fault})", failed_check=True)
+    return Route(True, "asynchronous upload, self-check passed")

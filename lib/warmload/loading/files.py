@@ -1,0 +1,79 @@
+"""Opening a file for large reads on each operating system."""
+
+import contextlib
+import io
+import os
+import sys
+from pathlib import Path
+
+from ..checkpoint.errors import changed_while_reading
+
+CAN_READ_DIRECT = sys.platform in ("win32", "linux", "darwin")
+
+if sys.platform == "win32":
+    import ctypes
+    import msvcrt
+    from ctypes import wintypes
+
+    _GENERIC_READ = 0x80000000
+    _SHARE_READ_WRITE_DELETE = 0x7  # Python's own open() would block renaming and deleting the model.
+    _OPEN_EXISTING = 3
+    _NO_BUFFERING = 0x20000000
+
+    _create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+    _create_file.restype = wintypes.HANDLE
+    _create_file.argtypes = (
+        wintypes.LPCWSTR,
+        wintypes.DWORD,
+        wintypes.DWORD,
+        wintypes.LPVOID,
+        wintypes.DWORD,
+        wintypes.DWORD,
+        wintypes.HANDLE,
+    )
+
+    def _open_descriptor(path: Path, direct: bool) -> int:
+        # No FILE_FLAG_SEQUENTIAL_SCAN: it makes Windows forget the pages that a repeat load wants.
+        flags = _NO_BUFFERING if direct else 0
+        handle = _create_file(str(path), _GENERIC_READ, _SHARE_READ_WRITE_DELETE, None, _OPEN_EXISTING, flags, None)
+        if handle == wintypes.HANDLE(-1).value:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+
+elif sys.platform == "linux":
+
+    def _open_descriptor(path: Path, direct: bool) -> int:
+        descriptor = os.open(path, os.O_RDONLY | (os.O_DIRECT if direct else 0))
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+        return descriptor
+
+else:
+    import fcntl
+
+    def _open_descriptor(path: Path, direct: bool) -> int:
+        descriptor = os.open(path, os.O_RDONLY)
+        if direct and sys.platform == "darwin":
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+        return descriptor
+
+
+def open_for_reading(path: Path, *, direct: bool = False) -> io.FileIO:
+    """A handle for one thread: Windows has no pread, and runs one read at a time on a handle.
+
+    Direct reads bypass the system's file cache. Their offset, length and address must be whole pages.
+    """
+    return io.FileIO(_open_descriptor(path, direct), "r")
+
+
+def read_at(file: io.FileIO, path: Path, offset: int, into: memoryview, at_least: int | None = None) -> None:
+    """Fills `into`, or only its first `at_least` bytes where the file ends sooner."""
+    wanted = len(into) if at_least is None else at_least
+    file.seek(offset)
+    done = 0
+    while done < wanted:
+        count = file.readinto(into[done:])
+        if not count:
+            raise changed_while_reading(path)
+        done += count

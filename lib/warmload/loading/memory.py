@@ -1,0 +1,52 @@
+"""Raw host memory: allocating it and copying it."""
+
+import contextlib
+import ctypes
+import mmap
+import sys
+
+import torch
+from torch import Tensor
+
+PAGE_BYTES = 4096  # Also the alignment that direct reads need.
+
+
+def allocate(nbytes: int, *, for_direct_reads: bool = False) -> Tensor:
+    """Page-aligned bytes straight from the system, which gets them back when the last view dies."""
+    try:
+        if sys.platform == "win32":
+            block = mmap.mmap(-1, nbytes)
+        else:
+            block = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
+    except OSError as error:
+        raise MemoryError(f"The system refused {nbytes} bytes of RAM: {error}") from error
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # Huge pages make the first touch several times cheaper.
+            block.madvise(mmap.MADV_HUGEPAGE)
+        if for_direct_reads:
+            with contextlib.suppress(OSError):  # A fork in mid-read could take the pages being filled.
+                block.madvise(mmap.MADV_DONTFORK)
+    with torch.inference_mode(False):  # The block may be written again under another mode.
+        return torch.frombuffer(block, dtype=torch.uint8)
+
+
+def as_memoryview(raw: Tensor) -> memoryview:
+    return raw.numpy().data
+
+
+def copy_bytes(address: int, raw: Tensor) -> None:
+    # Unlike Tensor.copy_, this starts no thread pool in each of our own threads.
+    ctypes.memmove(address, raw.data_ptr(), raw.numel())
+
+
+def as_values(raw: Tensor, dtype: torch.dtype) -> Tensor:
+    """Host bytes as elements of `dtype`. Files do not promise alignment, and torch demands it."""
+    if raw.storage_offset() % dtype.itemsize or raw.data_ptr() % dtype.itemsize:
+        aligned = torch.empty(raw.numel(), dtype=torch.uint8, device="cpu")
+        copy_bytes(aligned.data_ptr(), raw)
+        raw = aligned
+    return raw.view(dtype)
+
+
+def flat_bytes(contiguous: Tensor) -> Tensor:
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)

@@ -1,0 +1,1 @@
+"""Where a load's time went."""

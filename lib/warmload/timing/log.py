@@ -1,0 +1,82 @@
+"""The recent loads of one host, for the console, the panel and the API."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from ..checkpoint.errors import CheckpointError
+from .recorder import Progress, Recorder
+from .report import LoadReport
+
+KEPT_LOADS = 50
+_SECONDS_BEFORE_PROGRESS_BAR = 2
+
+
+def say(message: str) -> None:
+    """One console line, even where the console's encoding lacks a file name's letters."""
+    line = "Warmload: " + "".join(letter if letter.isprintable() else " " for letter in message)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def explain(error: BaseException) -> str:
+    return str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+
+
+class LoadLog:
+    """Written by one load at a time. Readers need no lock, since `reports` is replaced whole."""
+
+    def __init__(self) -> None:
+        self.reports: tuple[LoadReport, ...] = ()  # Newest first.
+        self.running: Recorder | None = None
+
+    @contextmanager
+    def recording(self, checkpoint: str) -> Iterator[Recorder]:
+        recorder = self.running = Recorder(checkpoint)
+        bar = _ConsoleBar()
+        recorder.progress_listeners.append(bar.show)
+        error = None
+        try:
+            yield recorder
+        except BaseException as failure:
+            error = explain(failure)
+            raise
+        finally:
+            bar.close()
+            self._add(recorder.finish(error))
+            self.running = None
+
+    def _add(self, report: LoadReport) -> None:
+        earlier = self.reports
+        # A host without a model retries its bad checkpoint on every request.
+        if report.error and earlier and (earlier[0].checkpoint, earlier[0].error) == (report.checkpoint, report.error):
+            earlier = earlier[1:]
+        self.reports = (report, *earlier)[:KEPT_LOADS]
+        say(report.summary())
+
+
+class _ConsoleBar:
+    def __init__(self) -> None:
+        self._bar: tqdm[None] | None = None  # type: ignore[type-var]
+
+    def show(self, progress: Progress) -> None:
+        if progress.done_bytes == progress.total_bytes:
+            self.close()
+        elif self._bar is not None:
+            self._bar.update(progress.done_bytes - self._bar.n)
+        elif progress.seconds >= _SECONDS_BEFORE_PROGRESS_BAR:
+            self._bar = tqdm(  # type: ignore[assignment]
+                desc="Warmload",
+                initial=progress.done_bytes,
+                total=progress.total_bytes,
+                unit="B",
+                unit_scale=True,
+                leave=False,
+            )
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

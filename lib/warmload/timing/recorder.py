@@ -1,0 +1,90 @@
+"""Collecting a load's phases and progress while it runs."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from ..units import format_bytes, format_seconds, format_speed
+from .activity import Activity
+from .report import LoadReport, Phase
+
+_NEGLIGIBLE_SECONDS = 0.001
+
+
+@dataclass(frozen=True)
+class Progress:
+    done_bytes: int
+    total_bytes: int
+    seconds: float
+
+    def __str__(self) -> str:
+        text = f"{format_bytes(self.done_bytes)} of {format_bytes(self.total_bytes)}"
+        if not self.done_bytes:
+            return text
+        left = self.seconds * (self.total_bytes - self.done_bytes) / self.done_bytes
+        return f"{text} at {format_speed(self.done_bytes, self.seconds)}, {format_seconds(left)} left"
+
+
+class Recorder:
+    """Each `mark` claims all the time since the one before, so the phases add up to the wall time."""
+
+    def __init__(self, checkpoint: str) -> None:
+        self.checkpoint = checkpoint
+        self.source = "disk"
+        self.bytes_read = 0
+        self.bytes_loaded = 0
+        self.precision = ""
+        self.device = ""
+        self.missing: tuple[str, ...] = ()
+        self.notes: list[str] = []
+        self.progress: Progress | None = None
+        self.progress_listeners: list[Callable[[Progress], None]] = []
+        self._phases: list[Phase] = []
+        self._started_at = time.time()
+        self._origin = time.perf_counter()
+        self._claimed = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._origin
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def advance(self, done_bytes: int, total_bytes: int) -> None:
+        self.progress = Progress(done_bytes, total_bytes, self.elapsed - self._claimed)
+        for listener in self.progress_listeners:
+            listener(self.progress)
+
+    def mark(self, name: str, nbytes: int = 0, overlapping: Iterable[Activity] = ()) -> None:
+        """Ends a phase. An instant one is left to the next, to keep the list short."""
+        if nbytes or not self._phases or self.elapsed - self._claimed >= _NEGLIGIBLE_SECONDS:
+            parts = (Phase(part.name, part.seconds, part.bytes, self._claimed) for part in overlapping if part.bytes)
+            self._claim(name, nbytes, tuple(parts))
+
+    def finish(self, error: str | None = None) -> LoadReport:
+        self.mark("Stop after the error" if error else "Finish")
+        return LoadReport(
+            checkpoint=self.checkpoint,
+            source=self.source,
+            seconds=self._claimed,
+            bytes_read=self.bytes_read,
+            phases=tuple(self._phases),
+            error=error,
+            bytes_loaded=self.bytes_loaded,
+            precision=self.precision,
+            device=self.device,
+            started_at=self._started_at,
+            missing=self.missing,
+            notes=tuple(self.notes),
+        )
+
+    def _claim(self, name: str, nbytes: int, parts: tuple[Phase, ...]) -> None:
+        now = self.elapsed
+        if self._phases and self._phases[-1].name == name and not nbytes:
+            self._phases[-1] = replace(self._phases[-1], seconds=now - self._phases[-1].start)
+        else:
+            self._phases.append(Phase(name, now - self._claimed, nbytes, self._claimed, parts))
+        self._claimed = now
+        self.progress = None

@@ -1,0 +1,1 @@
+"""The panel and the HTTP routes, shared by every host."""
