@@ -134,7 +134,7 @@ class Load:
 
     def _read(self, spans: list[Span], transfer: Transfer, taps: dict[str, Tap], allow_direct: bool = True) -> None:
         job, self.hash_job = self.hash_job, None  # A second pass over the file has nothing new for it.
-        with closing(FileSource(self.file, spans[-1].end if spans else 0, allow_direct)) as source:
+        with closing(FileSource(self.file.path, spans[-1].end if spans else 0, allow_direct)) as source:
             stream = Stream(source, spans, transfer, (taps | {"Hash": job.offer}) if job else taps)
             overlapping = [stream.reading, stream.writing, *stream.taps]
             if job is not None:

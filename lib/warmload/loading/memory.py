@@ -10,6 +10,8 @@ from torch import Tensor
 
 PAGE_BYTES = 4096  # Also the alignment that direct reads need.
 
+_AnyBytes = ctypes.c_ubyte * (1 << 30)  # One type for every length: ctypes builds each anew.
+
 
 def allocate(nbytes: int, *, for_direct_reads: bool = False) -> Tensor:
     """Page-aligned bytes straight from the system, which gets them back when the last view dies."""
@@ -32,6 +34,11 @@ def allocate(nbytes: int, *, for_direct_reads: bool = False) -> Tensor:
 
 def as_memoryview(raw: Tensor) -> memoryview:
     return raw.numpy().data
+
+
+def memory_at(address: int, nbytes: int) -> memoryview:
+    """The caller keeps the memory's owner alive."""
+    return memoryview(_AnyBytes.from_address(address)).cast("B")[:nbytes]
 
 
 def copy_bytes(address: int, raw: Tensor) -> None:

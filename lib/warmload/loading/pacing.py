@@ -1,23 +1,15 @@
 """Choosing how many reads to keep in flight, and whether to bypass the system's file cache.
 
-Drives misreport what they are, and a file may be cached in part, so the choice follows the speed
-of the load's own reads:
+Drives misreport what they are, and a file may be cached in part, so both follow measurements:
 
-    one at a time ── fast ──▶ a few at once ── from the drive, 1 GB/s or more ──▶ direct
-          │    ◀── slow ──────┘
-          └── slow, and a trial shows that overlap pays ──▶ many at once
-
-A hard disk never leaves the first state: interleaved reads would make it seek.
+- Reads start one at a time. Fast ones (cached, or an SSD) go to a few at once.
+- Slow ones go to a few and then to many, for as long as each step pays. A small trial comes
+  first, because on a hard disk even one such step would be spent seeking.
+- Reads turn direct when their bytes come from a local drive that delivers 1 GB/s or more.
 """
 
-import contextlib
 import threading
-import time
-from collections.abc import Callable
-
-import psutil
-
-from .files import CAN_READ_DIRECT
+from typing import Protocol
 
 FEW = 4
 MANY = 16
@@ -25,97 +17,91 @@ MANY = 16
 _FASTER_THAN_ANY_HARD_DISK = 600e6
 # Below this, the next start of the web UI is better served by leaving the file in the system's cache.
 _WORTH_READING_DIRECT = 1e9
-_OVERLAP_MUST_GAIN = 1.3
-_TRIAL_MISLED_BELOW = 0.7
-_SAMPLE_BYTES = 3_000_000
-_WINDOW_BYTES = 30_000_000
+_DIRECT_TRIALS = 3
+_TRIAL_MUST_GAIN = 2.0
+_STEP_MUST_GAIN = 1.1
+_WINDOW_BYTES = {1: 3e6, FEW: 30e6, MANY: 60e6}
 
 
-def bytes_read_from_drives() -> int:
-    """A system-wide count, which stands still while reads come from the cache or the network."""
-    with contextlib.suppress(OSError, RuntimeError, ValueError, NotImplementedError):
-        counters = psutil.disk_io_counters(nowrap=False)
-        if counters is not None:
-            return counters.read_bytes
-    return 0
+class Probes(Protocol):
+    def overlap_gain(self) -> float:
+        """How many times sooner a few small reads finish together than in turn."""
+
+    def direct_speed(self) -> float:
+        """Bytes a second of one direct read, or 0 where those are refused."""
+
+    def drive_bytes(self) -> int:
+        """A running count of bytes from local drives. The cache and the network do not move it."""
 
 
 class Pacer:
     """Told of each finished read; readers follow its `depth` and `direct`."""
 
-    def __init__(
-        self,
-        measure_overlap: Callable[[], float],
-        clock: Callable[[], float] = time.perf_counter,
-        drive_counter: Callable[[], int] = bytes_read_from_drives,
-    ) -> None:
-        """`measure_overlap` tries several small reads at once and returns their joint speed."""
+    def __init__(self, probes: Probes, *, allow_direct: bool = True) -> None:
         self.depth = 1
         self.direct = False
-        self._measure_overlap = measure_overlap
-        self._clock = clock
-        self._drive_counter = drive_counter
+        self._probes = probes
         self._lock = threading.Lock()
-        self._slow_depth: int | None = None
-        self._slow_speeds: list[float] = []
-        self._may_go_direct = CAN_READ_DIRECT
-        self._buffered_speed = 0.0
-        self._restart_window()
+        self._direct_trials_left = _DIRECT_TRIALS if allow_direct else 0
+        self._drive_bytes = probes.drive_bytes() if allow_direct else 0
+        self._slow_single_speeds: list[float] = []
+        self._best: tuple[int, float] | None = None  # Depth and speed, once the climb has begun.
+        self._settled = False
+        self._bytes = 0
+        self._seconds = 0.0
 
-    def observe(self, nbytes: int, seconds: float) -> None:
+    @property
+    def fast_and_buffered(self) -> bool:
+        return self.depth > 1 and self._best is None and not self.direct
+
+    def observe(self, nbytes: int, seconds: float, depth: int) -> None:
+        """`depth` is what it was when the read began."""
         with self._lock:
+            if self.direct or depth != self.depth:
+                return
             self._bytes += nbytes
-            self._read_seconds += seconds
-            if self.depth == 1:
-                if self._bytes >= _SAMPLE_BYTES:
-                    self._judge_single_reads()
-            elif self.depth == FEW:
-                crawling = nbytes >= _SAMPLE_BYTES and nbytes * FEW < seconds * _FASTER_THAN_ANY_HARD_DISK / 2
-                if crawling and not self.direct:  # The cached part of the file has ended.
-                    self.depth = 1
-                    self._restart_window()
-                elif self._bytes >= _WINDOW_BYTES:
-                    self._judge_few()
-            elif self._bytes >= 2 * MANY * _SAMPLE_BYTES:
-                self._judge_many()
+            self._seconds += seconds
+            speed = depth * self._bytes / max(self._seconds, 1e-9)
+            # A cached part has ended, and what follows may be a hard disk: do not wait for a whole window.
+            stalled = self._best is None and nbytes >= _WINDOW_BYTES[1] and speed < _FASTER_THAN_ANY_HARD_DISK / 2
+            if self._bytes < _WINDOW_BYTES[depth] and not stalled:
+                return
+            if self._drive_is_fast():
+                self.depth, self.direct = FEW, True
+            elif not self._settled:
+                self._choose_depth(speed)
+            self._bytes, self._seconds = 0, 0.0
 
     def refuse_direct(self) -> None:
         with self._lock:
-            self.direct = self._may_go_direct = False
+            self.direct, self._direct_trials_left = False, 0
 
-    def _restart_window(self) -> None:
-        self._bytes = 0
-        self._read_seconds = 0.0
-        self._window_start = self._clock()
-        self._drive_bytes = self._drive_counter() if self.depth == FEW and self._may_go_direct else 0
+    def _drive_is_fast(self) -> bool:
+        if not self._direct_trials_left:
+            return False
+        before, self._drive_bytes = self._drive_bytes, self._probes.drive_bytes()
+        if self._drive_bytes - before < self._bytes / 2:
+            return False
+        speed = self._probes.direct_speed()
+        near_miss = speed >= _WORTH_READING_DIRECT / 4
+        self._direct_trials_left = self._direct_trials_left - 1 if near_miss else 0
+        return speed >= _WORTH_READING_DIRECT
 
-    def _window_speed(self) -> float:
-        return self._bytes / max(self._clock() - self._window_start, 1e-9)
-
-    def _judge_single_reads(self) -> None:
-        speed = self._bytes / max(self._read_seconds, 1e-9)
-        if speed >= _FASTER_THAN_ANY_HARD_DISK:
+    def _choose_depth(self, speed: float) -> None:
+        if self._best is not None:
+            best_depth, best_speed = self._best
+            gained = speed > best_speed * _STEP_MUST_GAIN
+            self._best = (self.depth, speed)
+            self._settled = not gained or self.depth == MANY
+            self.depth = MANY if gained else best_depth
+        elif speed >= _FASTER_THAN_ANY_HARD_DISK:
             self.depth = FEW
-        elif self._slow_depth is not None:
-            self.depth = self._slow_depth
+            self._slow_single_speeds.clear()
+        elif self.depth > 1:
+            self.depth = 1
         else:
-            self._slow_speeds.append(speed)
-            if len(self._slow_speeds) > 1:  # The first read may have waited for the disk to spin up.
-                pays = self._measure_overlap() > max(self._slow_speeds) * _OVERLAP_MUST_GAIN
-                self.depth = self._slow_depth = MANY if pays else 1
-        self._restart_window()
-
-    def _judge_few(self) -> None:
-        speed = self._window_speed()
-        if self.direct:
-            if speed < self._buffered_speed / 2:
-                self.direct = self._may_go_direct = False
-        elif self._may_go_direct and speed >= _WORTH_READING_DIRECT:
-            self.direct = self._drive_counter() - self._drive_bytes >= self._bytes / 2
-            self._buffered_speed = speed
-        self._restart_window()
-
-    def _judge_many(self) -> None:
-        if self._window_speed() < max(self._slow_speeds) * _TRIAL_MISLED_BELOW:
-            self.depth = self._slow_depth = 1
-        self._restart_window()
+            self._slow_single_speeds.append(speed)
+            if len(self._slow_single_speeds) > 1:  # The first read may have waited for the disk to spin up.
+                self._best = (1, max(self._slow_single_speeds))
+                self._settled = self._probes.overlap_gain() < _TRIAL_MUST_GAIN
+                self.depth = 1 if self._settled else FEW

@@ -2,25 +2,22 @@
 
 import io
 import os
-import threading
 import time
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Protocol
 
 from torch import Tensor
 
 from ..checkpoint.errors import explaining_os_errors
-from ..checkpoint.identity import FileIdentity
-from ..units import KIB
 from .files import open_for_reading, read_at
 from .memory import PAGE_BYTES, as_memoryview, copy_bytes, flat_bytes
 from .pacing import FEW, Pacer
-from .plan import SPAN_BYTES, Span
+from .plan import Span
+from .probes import FileProbes
 
 RAM_DEPTH = min(FEW, os.cpu_count() or 1)
-
-_TRIAL_BYTES = 512 * KIB  # Small, because on a hard disk the trial is all seeking.
 
 
 class Source(Protocol):
@@ -35,70 +32,70 @@ class Source(Protocol):
 class FileSource:
     """Reads a file up to the offset `end`, at the pace that suits its storage."""
 
-    def __init__(self, file: FileIdentity, end: int, allow_direct: bool = True) -> None:
-        self._file = file
-        self._end = end
-        self._position = 0
-        self._handles: dict[tuple[int, bool], io.FileIO] = {}
-        self._pacer = Pacer(self._measure_overlap)
-        if not allow_direct:
-            self._pacer.refuse_direct()
+    def __init__(self, path: Path, end: int, allow_direct: bool = True) -> None:
+        self._path = path
+        self._idle_handles: dict[bool, list[io.FileIO]] = {False: [], True: []}
+        self._probes = FileProbes(path, end)
+        self._pacer = Pacer(self._probes, allow_direct=allow_direct)
 
     @property
     def depth(self) -> int:
         return self._pacer.depth
 
+    @property
+    def small_reads_are_cheap(self) -> bool:
+        return self._pacer.fast_and_buffered
+
     def fetch(self, span: Span, buffer: Tensor) -> Tensor:
-        with explaining_os_errors(self._file.path):
-            began = time.perf_counter()
-            raw = self._read_direct(span, buffer) if self._pacer.direct else None
-            if raw is None:
-                raw = self._read_buffered(span, buffer)
-            self._position = span.end
-            self._pacer.observe(span.nbytes, time.perf_counter() - began)
-        return raw
-
-    def close(self) -> None:
-        while self._handles:
-            self._handles.popitem()[1].close()
-
-    def _handle(self, *, direct: bool) -> io.FileIO:
-        key = (threading.get_ident(), direct)
-        if key not in self._handles:
-            self._handles[key] = open_for_reading(self._file.path, direct=direct)
-        return self._handles[key]
-
-    def _read_buffered(self, span: Span, buffer: Tensor) -> Tensor:
         lead = span.start % PAGE_BYTES  # Keeps each tensor as aligned in the buffer as in the file.
         raw = buffer[lead : lead + span.nbytes]
-        read_at(self._handle(direct=False), self._file.path, span.start, as_memoryview(raw))
+        with self._paced(span):
+            if not (self._pacer.direct and self._read_direct(span.start - lead, lead + span.nbytes, buffer)):
+                with self._handle(direct=False) as file:
+                    read_at(file, self._path, span.start, as_memoryview(raw))
         return raw
 
-    def _read_direct(self, span: Span, buffer: Tensor) -> Tensor | None:
-        lead = span.start % PAGE_BYTES
-        needed = lead + span.nbytes
-        pages = as_memoryview(buffer[: needed + -needed % PAGE_BYTES])
+    def scatter(self, span: Span, places: Sequence[memoryview]) -> None:
+        """Reads each piece of a span into its own place, which saves the copy out of a buffer."""
+        with self._paced(span), self._handle(direct=False) as file:
+            for piece, place in zip(span.pieces, places, strict=True):
+                read_at(file, self._path, piece.start, place)
+
+    def close(self) -> None:
+        for handles in self._idle_handles.values():
+            while handles:
+                handles.pop().close()
+
+    @contextmanager
+    def _paced(self, span: Span) -> Iterator[None]:
+        began, depth = time.perf_counter(), self.depth
+        with explaining_os_errors(self._path):
+            yield
+            self._probes.position = span.end
+            self._pacer.observe(span.nbytes, time.perf_counter() - began, depth)
+
+    @contextmanager
+    def _handle(self, *, direct: bool) -> Iterator[io.FileIO]:
+        """Single reads all get the same handle, so the system sees one stream and reads ahead."""
+        idle = self._idle_handles[direct]
         try:
-            read_at(self._handle(direct=True), self._file.path, span.start - lead, pages, at_least=needed)
+            file = idle.pop()
+        except IndexError:
+            file = open_for_reading(self._path, direct=direct)
+        try:
+            yield file
+        finally:
+            idle.append(file)
+
+    def _read_direct(self, offset: int, nbytes: int, buffer: Tensor) -> bool:
+        pages = as_memoryview(buffer[: nbytes + -nbytes % PAGE_BYTES])
+        try:
+            with self._handle(direct=True) as file:
+                read_at(file, self._path, offset, pages, at_least=nbytes)
         except OSError:  # Some file systems refuse on opening, and others only on reading.
             self._pacer.refuse_direct()
-            return None
-        return buffer[lead:needed]
-
-    def _measure_overlap(self) -> float:
-        """Reads a little of several later spans at once. The system's cache keeps it for their turn."""
-        offsets = [self._position + SPAN_BYTES * (index + 1) for index in range(FEW)]
-        if offsets[-1] + _TRIAL_BYTES > self._end:
-            return 0.0
-
-        def timed_read(offset: int) -> float:
-            with open_for_reading(self._file.path) as file:
-                began = time.perf_counter()
-                read_at(file, self._file.path, offset, memoryview(bytearray(_TRIAL_BYTES)))
-                return time.perf_counter() - began
-
-        with ThreadPoolExecutor(FEW, thread_name_prefix="warmload-trial") as pool:
-            return FEW * _TRIAL_BYTES / max(pool.map(timed_read, offsets))
+            return False
+        return True
 
 
 class TensorSource:

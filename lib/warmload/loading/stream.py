@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import Tensor
 
 from ..timing.activity import Activity
+from .buffers import Buffer
 from .plan import Span
-from .sources import Source
-from .transfer import Buffer, Transfer
+from .sources import FileSource, Source
+from .transfer import Transfer
 
 Tap = Callable[[Span, Tensor], None]
 
@@ -34,7 +35,6 @@ class Stream:
         self._next_index = 0
         self._fetching = 0
         self._workers: list[threading.Thread] = []
-        self._buffers: list[Buffer] = []  # Kept until the last upload from them is done.
         self._failure: BaseException | None = None
 
     def run(self, on_progress: Callable[[int, int], None] = lambda done, total: None) -> None:
@@ -45,7 +45,7 @@ class Stream:
                 self._hire()
             for worker in self._workers:  # Grows as the depth does.
                 while worker.is_alive():
-                    on_progress(self.writing.bytes, total)
+                    on_progress(self.reading.bytes, total)
                     worker.join(_PROGRESS_SECONDS)
         except BaseException as error:
             self._fail(error)
@@ -53,7 +53,6 @@ class Stream:
                 worker.join()
         finally:
             self.transfer.finish()
-            self._buffers.clear()
         failure, self._failure = self._failure, None
         if failure is not None:
             try:
@@ -71,7 +70,6 @@ class Stream:
     def _work(self) -> None:
         try:
             buffer = self.transfer.new_buffer()
-            self._buffers.append(buffer)
             while self._move_next_span(buffer):
                 pass
         except BaseException as error:
@@ -82,6 +80,9 @@ class Stream:
         span = self._take_turn()
         if span is None:
             return False
+        if self._scatter(span):
+            self._end_turn()
+            return True
         with self.reading.working(span.nbytes):
             raw = self._source.fetch(span, buffer.memory)
         self._end_turn()
@@ -91,6 +92,17 @@ class Stream:
             with activity.working(span.nbytes):
                 tap(span, raw)
         return True
+
+    def _scatter(self, span: Span) -> bool:
+        """Reads straight into tensors in RAM, where nothing else needs the bytes and no cast is due."""
+        source = self._source
+        if self.taps or not isinstance(source, FileSource) or not source.small_reads_are_cheap:
+            return False
+        places = self.transfer.places_in_ram(span)
+        if places:
+            with self.reading.working(span.nbytes):
+                source.scatter(span, places)
+        return bool(places)
 
     def _take_turn(self) -> Span | None:
         with self._turn:

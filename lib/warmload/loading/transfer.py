@@ -5,29 +5,11 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from .buffers import Buffer, borrow_buffer, return_buffer
 from .cuda import CudaWriter
-from .memory import PAGE_BYTES, allocate, copy_bytes
+from .memory import memory_at
 from .plan import BUFFER_BYTES, Span
-from .writers import Fence, Part, PlainWriter, Writer
-
-
-class Buffer:
-    """One slot of the ring, with the uploads that are still reading it."""
-
-    def __init__(self, memory: Tensor) -> None:
-        self.memory = memory[-memory.data_ptr() % PAGE_BYTES :]
-        self.fences: list[Fence] = []
-
-    def wait_until_free(self) -> None:
-        while self.fences:
-            self.fences.pop().synchronize()
-
-    def holding(self, raw: Tensor) -> Tensor:
-        """The same bytes inside this buffer, copied only if they are elsewhere."""
-        if 0 <= raw.data_ptr() - self.memory.data_ptr() < self.memory.numel():
-            return raw
-        copy_bytes(self.memory.data_ptr(), raw)
-        return self.memory[: raw.numel()]
+from .writers import CpuWriter, Part, PlainWriter, Writer, takes_verbatim
 
 
 class Transfer:
@@ -36,6 +18,8 @@ class Transfer:
     def __init__(self, destinations: Mapping[str, Tensor], make_writer: Callable[[torch.device], Writer]) -> None:
         self.pinning_failed = False
         self._inference = any(tensor.is_inference() for tensor in destinations.values())
+        self._pinned: list[Tensor] = []
+        self._borrowed: list[Tensor] = []
         self._routes: dict[str, tuple[Tensor, Writer]] = {}
         self._writers: dict[torch.device | None, Writer] = {}
         for name, tensor in destinations.items():
@@ -48,12 +32,25 @@ class Transfer:
         self._card = next((writer for writer in self._writers.values() if isinstance(writer, CudaWriter)), None)
 
     def new_buffer(self) -> Buffer:
+        """It stays this transfer's until `finish`."""
         if self._card is not None and not self.pinning_failed:
             try:
-                return Buffer(self._card.allocate_pinned(BUFFER_BYTES))
+                self._pinned.append(memory := self._card.allocate_pinned(BUFFER_BYTES))
+                return Buffer(memory)
             except RuntimeError:  # Uploads from ordinary memory are slower but still correct.
                 self.pinning_failed = True
-        return Buffer(allocate(BUFFER_BYTES, for_direct_reads=True))
+        self._borrowed.append(memory := borrow_buffer())
+        return Buffer(memory)
+
+    def places_in_ram(self, span: Span) -> list[memoryview] | None:
+        """The memory that each piece ends up in, if all of them go there unchanged."""
+        places = []
+        for piece in span.pieces:
+            destination, writer = self._routes[piece.tensor.name]
+            if not isinstance(writer, CpuWriter) or not takes_verbatim(destination, piece.tensor.dtype):
+                return None
+            places.append(memory_at(destination.data_ptr() + piece.start - piece.tensor.start, piece.end - piece.start))
+        return places
 
     def write(self, span: Span, raw: Tensor, buffer: Buffer) -> None:
         with torch.inference_mode(self._inference):  # Modes do not carry over from the caller's thread.
@@ -73,3 +70,6 @@ class Transfer:
     def finish(self) -> None:
         for writer in self._writers.values():
             writer.finish()
+        self._pinned.clear()
+        while self._borrowed:
+            return_buffer(self._borrowed.pop())

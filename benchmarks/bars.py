@@ -1,0 +1,65 @@
+"""What the benchmarks share: ratios with their bars, and peak memory."""
+
+import statistics
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Bar:
+    case: str
+    seconds: list[float]
+    baseline: str
+    baseline_seconds: list[float]
+    limit: float | None  # None for a figure that is only reported.
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.seconds) / statistics.median(self.baseline_seconds)
+
+    @property
+    def missed(self) -> bool:
+        return self.limit is not None and self.ratio > self.limit
+
+
+def spread(seconds: list[float]) -> str:
+    return f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
+
+
+def report(bars: Iterable[Bar]) -> int:
+    """Prints a table row as each bar is measured. Returns the exit status."""
+    missed = False
+    for bar in bars:
+        verdict = "" if bar.limit is None else f"{bar.limit:.2f} {'MISSED' if bar.missed else 'met'}"
+        against = f"{bar.baseline} | {spread(bar.baseline_seconds)}"
+        print(f"| {bar.case} | {spread(bar.seconds)} | {against} | {bar.ratio:.2f} | {verdict} |", flush=True)
+        missed |= bar.missed
+    return int(missed)
+
+
+class PeakMemory:
+    """How far a process's resident memory rose above its level on entry."""
+
+    def __init__(self, pid: int | None = None) -> None:
+        self.growth = 0
+        self._process = psutil.Process(pid)
+        self._done = threading.Event()
+        self._watcher = threading.Thread(target=self._watch)
+
+    def __enter__(self) -> "PeakMemory":
+        self._start = self._process.memory_info().rss
+        self._watcher.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._done.set()
+        self._watcher.join()
+
+    def _watch(self) -> None:
+        finished = False
+        while not finished:
+            finished = self._done.wait(0.002)
+            self.growth = max(self.growth, self._process.memory_info().rss - self._start)

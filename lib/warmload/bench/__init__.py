@@ -1,0 +1,1 @@
+"""Timing loads beside safetensors and the limits of the hardware."""

@@ -1,0 +1,141 @@
+"""Runs the cases of a benchmark in turns, and checks each load's result."""
+
+import statistics
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..cache.budget import cache_budget
+from ..cache.system import measure_memory
+from ..cache.warm import WarmCache
+from ..checkpoint.header import read_header
+from ..checkpoint.identity import FileIdentity
+from ..load import Load
+from ..loading.memory import as_memoryview, flat_bytes
+from ..timing.recorder import Recorder
+from . import baselines
+
+COLD, CACHED, WARM = "cold", "cached", "warm"
+STATES = (COLD, CACHED, WARM)
+WARMLOAD, SAFETENSORS = "Warmload", "safetensors"
+WARMLOAD_FILLING = "Warmload, filling its cache"
+PLAIN_COPY = "plain copy"
+
+
+class WrongResultError(Exception):
+    """Two loaders disagree about a file's values."""
+
+
+@dataclass
+class Case:
+    state: str
+    loader: str
+    run: Callable[[], None]
+    fills_tensors: bool = True
+    seconds: list[float] = field(default_factory=list)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def plain_read_name(threads: int, direct: bool) -> str:
+    return f"plain {'direct ' * direct}read, {threads} thread{'s' * (threads > 1)}"
+
+
+class Benchmark:
+    """Every loader puts the same file into the same existing tensors, as a switch does."""
+
+    def __init__(self, path: Path, device: torch.device, dtype: torch.dtype | None) -> None:
+        self.file = FileIdentity.of(path)
+        self.skipped: list[str] = []
+        self._device = device
+        stored = read_header(self.file).tensors
+        self.tensors = {name: tensor.empty(device, dtype) for name, tensor in stored.items()}
+        self._checksum: int | None = None
+
+    def cases(self, state: str) -> list[Case]:
+        path = self.file.path
+        if state == WARM:
+            return self._warm_cases()
+        if state == COLD and not baselines.CAN_DROP_FROM_SYSTEM_CACHE:
+            self.skipped.append("cold: this system cannot drop one file from its cache")
+            return []
+        reads = [(1, False), (4, False)]
+        if state == COLD and baselines.supports_direct_reads(path):
+            reads.append((4, True))
+        cases = [
+            Case(state, WARMLOAD, partial(self._load, None)),
+            Case(state, SAFETENSORS, partial(baselines.load_with_safetensors, path, self.tensors)),
+        ]
+        if self._ram_holds(1):
+            cases.append(Case(state, WARMLOAD_FILLING, lambda: self._load(WarmCache(self._nbytes))))
+        return cases + [
+            Case(state, plain_read_name(threads, direct), baselines.PlainRead(path, threads, direct=direct), False)
+            for threads, direct in reads
+        ]
+
+    def measure(self, cases: list[Case], runs: int) -> None:
+        turns = [case for _ in range(runs) for case in cases]
+        for case in (bar := tqdm(turns, unit="run", leave=False)):
+            bar.set_description(f"{case.state}: {case.loader}")
+            if case.fills_tensors:
+                for tensor in self.tensors.values():
+                    tensor.zero_()  # A loader that wrote nothing must not pass on the last one's result.
+            if case.state == COLD:
+                baselines.drop_from_system_cache(self.file.path)
+            elif case.state == CACHED:
+                baselines.PlainRead(self.file.path, 1, direct=False)()
+            self._synchronize()
+            began = time.perf_counter()
+            case.run()
+            self._synchronize()
+            case.seconds.append(time.perf_counter() - began)
+            if case.fills_tensors:
+                self._verify(case)
+
+    @property
+    def _nbytes(self) -> int:
+        return sum(tensor.numel() * tensor.dtype.itemsize for tensor in self.tensors.values())
+
+    def _ram_holds(self, copies: int) -> bool:
+        wanted = copies * self._nbytes
+        return cache_budget(measure_memory(), 0, 0, wanted) == wanted
+
+    def _warm_cases(self) -> list[Case]:
+        if not self._ram_holds(2):
+            self.skipped.append("warm: RAM does not hold the cache beside a copy to compare it with")
+            return []
+        cache = WarmCache(self._nbytes)
+        self._load(cache)
+        copies = {name: self._host_copy(tensor) for name, tensor in self.tensors.items()}
+        return [
+            Case(WARM, WARMLOAD, partial(self._load, cache)),
+            Case(WARM, PLAIN_COPY, partial(baselines.copy_tensors, copies, self.tensors)),
+        ]
+
+    def _host_copy(self, tensor: Tensor) -> Tensor:
+        return tensor.cpu().pin_memory() if tensor.is_cuda else tensor.to("cpu", copy=True)
+
+    def _load(self, cache: WarmCache | None) -> None:
+        Load(FileIdentity.of(self.file.path), Recorder(self.file.path.name), cache).fill(self.tensors)
+
+    def _synchronize(self) -> None:
+        if self._device.type in ("cuda", "mps", "xpu"):
+            backend = getattr(torch, self._device.type)
+            backend.synchronize(*([] if self._device.type == "mps" else [self._device]))
+
+    def _verify(self, case: Case) -> None:
+        checksum = 0
+        for tensor in self.tensors.values():
+            checksum = zlib.crc32(as_memoryview(flat_bytes(tensor.cpu())), checksum)
+        if self._checksum not in (None, checksum):
+            raise WrongResultError(f"{case.loader} ({case.state}) gave other values than the run before it.")
+        self._checksum = checksum
