@@ -58,7 +58,7 @@ class HashJob:
         with self._changed:
             if self._backlog_bytes + span.nbytes > MAX_BACKLOG_BYTES:
                 self._accept_below = min(self._accept_below, span.start)
-            if span.start >= self._accept_below:
+            if span.start >= self._accept_below or self._load_finished:
                 return
             self._backlog_bytes += span.nbytes
         data = as_memoryview(raw).tobytes()

@@ -1,0 +1,292 @@
+"""Takes over A1111's checkpoint loader. Every way of switching ends in one of two functions wrapped here."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from modules import devices, hashes, processing, script_callbacks, sd_models, sd_models_config, sd_vae, shared, timer
+
+from ...cache.budget import parse_budget
+from ...checkpoint.errors import CheckpointError
+from ...checkpoint.identity import FileIdentity
+from ...timing.log import explain, say
+from ...timing.recorder import Progress
+from ...ui.status import Status
+from ..patches import Function, Patches
+from ..service import Service
+from . import conditioning, phases, recovery, settings, vae, web
+from .blueprint import BLUEPRINTS
+from .hashes import Hashes
+from .switch import Switch
+
+_FUNCTIONS_THAT_SEE_WEIGHTS = (
+    (sd_models, "read_state_dict"),
+    (sd_models, "get_checkpoint_state_dict"),
+    (sd_models, "load_model_weights"),
+    (sd_models_config, "find_checkpoint_config"),
+)
+
+
+class _ThisThread(threading.local):
+    switch: Switch | None = None
+    generating = False
+
+
+class Adapter:
+    """Outside a switch of our own, and in other threads, each wrapped function behaves as it always did."""
+
+    def __init__(self) -> None:
+        self.service = Service()
+        self._patches = Patches()
+        self._hashes = Hashes()
+        self._here = _ThisThread()
+        self._one_switch_at_a_time = threading.RLock()  # The start-up load is outside the host's queue.
+        self._refused_replacement: FileIdentity | None = None
+        self._settings_problem: str | None = None
+
+    def install(self) -> None:
+        for owner, name, handler in (
+            (sd_models, "reload_model_weights", self._reload_model_weights),
+            (sd_models, "load_model", self._load_model),
+            (sd_models, "get_checkpoint_state_dict", self._get_checkpoint_state_dict),
+            (sd_models, "load_model_weights", self._load_model_weights),
+            (sd_models, "send_model_to_cpu", self._send_model_to_cpu),
+            (sd_models_config, "is_using_v_parameterization_for_sd2", self._predicts_v),
+            (sd_vae, "store_base_vae", self._store_base_vae),
+            (sd_vae, "load_vae_dict", self._load_vae_dict),
+            (hashes, "sha256", self._hashes.sha256),
+            (timer.Timer, "record", self._record_step),
+            (processing, "process_images_inner", self._generate),
+        ):
+            self._patches.wrap(owner, name, handler)
+        script_callbacks.on_ui_settings(lambda: settings.register(self._apply_settings))
+        script_callbacks.on_ui_tabs(lambda: web.tabs(self.service.log, self._status))
+        script_callbacks.on_app_started(lambda demo, app: web.add_routes_behind_login(app, self.service.log))
+
+    def uninstall(self) -> None:
+        with self._one_switch_at_a_time:
+            self._patches.undo()
+
+    # Settings
+
+    def _read_budget_setting(self) -> None:
+        try:
+            self.service.chosen_budget_bytes, self._settings_problem = parse_budget(settings.ram_budget()), None
+        except ValueError as error:
+            self.service.chosen_budget_bytes, self._settings_problem = None, f"{error} The automatic budget applies."
+
+    def _apply_settings(self) -> None:
+        self._read_budget_setting()
+        if settings.is_enabled():
+            model = sd_models.model_data.sd_model
+            self.service.rebudget(model.parameters() if model is not None else ())
+        else:
+            self.service.cache.budget_bytes = 0
+
+    def _status(self) -> Status:
+        off = None if settings.is_enabled() else "Warmload is switched off in Settings, so the web UI loads by itself."
+        return self.service.status(notice for notice in (off, self._settings_problem) if notice)
+
+    # The two entrances
+
+    def _reload_model_weights(
+        self, original: Function, sd_model: Any = None, info: Any = None, forced_reload: bool = False
+    ) -> Any:
+        with self._one_switch_at_a_time:
+            model = sd_models.model_data.sd_model
+            if self._stands_aside() or (sd_model is not None and sd_model is not model):
+                return original(sd_model, info, forced_reload)
+            wanted = info or sd_models.select_checkpoint()
+            forced_reload |= model is not None and sd_models.check_fp8(model) != devices.fp8
+            if forced_reload or model is None or model.sd_model_checkpoint != wanted.filename:
+                model = self._reload(original, wanted, forced_reload)
+            else:
+                model = original(sd_model, wanted, False)
+            return self._reload_if_replaced(original, wanted, model)
+
+    def _load_model(
+        self, original: Function, checkpoint_info: Any = None, already_loaded_state_dict: Any = None
+    ) -> Any:
+        with self._one_switch_at_a_time:
+            if self._stands_aside():
+                return original(checkpoint_info, already_loaded_state_dict)
+            info = checkpoint_info or sd_models.select_checkpoint()
+
+            def build(switch: Switch) -> Any:
+                if already_loaded_state_dict is None:
+                    self._open(switch)
+                else:
+                    switch.recorder.source = "ram"
+                    switch.recorder.note("Another extension supplied the weights.")
+                switch.touched = True
+                return original(info, already_loaded_state_dict)
+
+            return self._switch_or_restore(info, build)
+
+    def _stands_aside(self) -> bool:
+        return self._here.switch is not None or not settings.is_enabled()
+
+    def _reload(self, original: Function, info: Any, forced: bool) -> Any:
+        return self._switch_or_restore(info, lambda switch: self._run_host_reload(switch, original, forced))
+
+    def _run_host_reload(self, switch: Switch, original: Function, forced: bool) -> Any:
+        loaded = list(sd_models.model_data.loaded_sd_models)
+        if not forced and any(model.sd_checkpoint_info.filename == switch.info.filename for model in loaded):
+            switch.recorder.source, switch.touched = "ram", True
+            switch.recorder.note("The web UI had kept this model loaded.")
+            return original(None, switch.info, False)
+        self._open(switch)
+        unfit = switch.models_to_rebuild(loaded, generating=self._here.generating)
+        switch.discards_outgoing = shared.opts.sd_checkpoints_limit <= 1 and len(loaded) <= 1
+        switch.touched = True
+        with _hiding_configs(unfit):
+            return original(None, switch.info, forced)
+
+    def _reload_if_replaced(self, original: Function, info: Any, model: Any) -> Any:
+        """Follows the file of the running model, between images. A half-written one leaves the model as it is."""
+        blueprint = BLUEPRINTS.get(model) if model is not None and not self._here.generating else None
+        if blueprint is None or blueprint.file is None:
+            return model
+        with suppress(CheckpointError):
+            file = FileIdentity.of(info.filename)
+            is_other_version = file.path == blueprint.file.path and not file.same_size_and_date(blueprint.file)
+            if is_other_version and file != self._refused_replacement:
+                self._refused_replacement = file
+                self._reload(original, info, True)
+                self._refused_replacement = None
+        return sd_models.model_data.sd_model
+
+    def _open(self, switch: Switch) -> None:
+        others = any(self._patches.is_replaced_by_others(*function) for function in _FUNCTIONS_THAT_SEE_WEIGHTS)
+        switch.open(others_see_weights=others)
+
+    # One switch
+
+    def _switch_or_restore(self, info: Any, run: Callable[[Switch], Any]) -> Any:
+        previous = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
+        switch = None
+        try:
+            with self._switching(info) as switch:
+                return run(switch)
+        except Exception as error:
+            web.warn(explain(error))
+            if previous is not None and not recovery.is_running(info, previous):
+                if switch is not None and switch.touched:
+                    self._restore(previous)
+                recovery.reselect(previous, instead_of=info)
+            raise
+
+    def _restore(self, previous: Any) -> None:
+        recovery.keep_only_reusable(previous)
+        try:
+            with sd_models.SkipWritingToConfig(), self._switching(previous) as switch:
+                switch.recorder.note("Restored after the failed load.")
+                self._run_host_reload(switch, sd_models.reload_model_weights, True)
+        except Exception:
+            recovery.discard_running_model()  # Better no image than one from a mixture of two models.
+            say("No model is loaded. Choose a checkpoint to go on.")
+
+    @contextmanager
+    def _switching(self, info: Any) -> Iterator[Switch]:
+        job_text = shared.state.textinfo
+
+        def show_in_progress_bar(progress: Progress) -> None:
+            shared.state.textinfo = f"Loading the checkpoint: {progress}"
+
+        with self._hashes.paused(), self.service.log.recording(info.name.replace("\\", "/")) as recorder:
+            recorder.progress_listeners.append(show_in_progress_bar)
+            self._read_budget_setting()
+            switch = self._here.switch = Switch(info, recorder, self.service, self._hashes)
+            try:
+                yield switch
+            except BaseException:
+                self._hashes.abandon(info.filename)
+                raise
+            finally:
+                self._here.switch, shared.state.textinfo = None, job_text
+                self._hashes.no_more_bytes(info.filename)
+            if self._hashes.is_pending(info.filename):
+                recorder.note("Its hash is being finished in the background.")
+        for warning in switch.warnings:
+            web.warn(warning)
+
+    # Steps within a switch
+
+    def _own_switch(self, info: Any) -> Switch | None:
+        switch = self._here.switch
+        return switch if switch is not None and switch.info is info else None
+
+    def _get_checkpoint_state_dict(self, original: Function, checkpoint_info: Any, timer: Any) -> Any:
+        switch = self._own_switch(checkpoint_info)
+        return switch.state_dict(original, timer) if switch else original(checkpoint_info, timer)
+
+    def _load_model_weights(
+        self, original: Function, model: Any, checkpoint_info: Any, state_dict: Any, timer: Any
+    ) -> Any:
+        blueprint = BLUEPRINTS.get(model)
+        if self._here.switch is not None and state_dict is None and blueprint is not None and blueprint.damaged:
+            return None  # The host's own rollback, by its slow reader. Ours follows.
+        switch = self._own_switch(checkpoint_info)
+        if switch is not None and switch.awaits_weights and state_dict is not None:
+            return switch.load_weights(original, model, state_dict, timer)
+        if blueprint is not None:
+            blueprint.file = None
+        return original(model, checkpoint_info, state_dict, timer)
+
+    def _send_model_to_cpu(self, original: Function, m: Any) -> Any:
+        """Weights that are about to be overwritten or discarded need not cross the bus."""
+        switch = self._here.switch
+        if switch is not None and switch.discards_outgoing and switch.awaits_weights and m and not m.lowvram:
+            return None
+        return original(m)
+
+    def _predicts_v(self, original: Function, state_dict: Any) -> Any:
+        switch = self._here.switch
+        return switch.predicts_v(original, state_dict) if switch else original(state_dict)
+
+    def _store_base_vae(self, original: Function, model: Any) -> Any:
+        with vae.copying_to_ram(enabled=self._here.switch is not None):
+            return original(model)
+
+    def _load_vae_dict(self, original: Function, filename: str, map_location: Any) -> Any:
+        switch = self._here.switch
+        if switch is not None and switch.recorder.source == "disk":
+            vae.read_ahead(filename)
+        return original(filename, map_location)
+
+    def _record_step(self, original: Function, host_timer: Any, category: str, *args: Any, **kwargs: Any) -> Any:
+        if self._here.switch is not None:
+            self._here.switch.recorder.mark(phases.plain_words(category))
+        return original(host_timer, category, *args, **kwargs)
+
+    # Generation
+
+    def _generate(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        model = sd_models.model_data.sd_model
+        blueprint = BLUEPRINTS.get(model) if model is not None else None
+        self._apply_settings()
+        if blueprint is not None:
+            conditioning.refresh_empty_prompt(model, blueprint)
+            self._hashes.wait_for(model.sd_checkpoint_info.filename)  # The host reads the hash first of all.
+        was_generating, self._here.generating = self._here.generating, True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._here.generating = was_generating
+
+
+@contextmanager
+def _hiding_configs(models: list[Any]) -> Iterator[None]:
+    """The host builds a new model whenever the config differs from the old one's."""
+    configs = [model.used_config for model in models]
+    for model in models:
+        model.used_config = None
+    try:
+        yield
+    finally:
+        for model, config in zip(models, configs, strict=True):
+            model.used_config = config
+
+
+ADAPTER = Adapter()

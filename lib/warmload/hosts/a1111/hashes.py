@@ -1,0 +1,164 @@
+"""Giving the host each checkpoint's SHA-256 without a second read, and without holding up the switch."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modules import cache, hashes, sd_models, shared
+
+from ...checkpoint.identity import FileIdentity
+from ...loading.hashing import HashJob
+from ..patches import Function
+
+_BRIEF_WAIT_SECONDS = 0.25
+
+
+@dataclass
+class _Pending:
+    info: Any
+    modified: float
+    may_read: threading.Event
+    job: HashJob
+
+
+class Hashes:
+    """Only the newest unfinished job reads, and none during a switch, so a hard disk serves one stream."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._pending: dict[str, _Pending] = {}  # By file name, newest last.
+        self._seen: dict[Path, FileIdentity] = {}
+        self._paused = False
+        self._deferring = threading.local()
+
+    def begin(self, info: Any, file: FileIdentity) -> HashJob | None:
+        """Returns a job for the load to feed, unless the hash is known, unwanted or already under way."""
+        replaced = self._seen.get(file.path, file) != file
+        self._seen[file.path] = file
+        with self._lock:
+            earlier = self._pending.pop(info.filename, None)
+            if earlier is not None and not replaced:
+                earlier.info = info
+                self._pending[info.filename] = earlier
+                return None
+        if earlier is not None:
+            earlier.job.cancel()
+
+        known, modified = cache.cache("hashes"), os.path.getmtime(info.filename)
+        entry = known.get(_key(info))
+        # The host trusts an old hash if the file's date went backwards.
+        if entry and (replaced or (entry.get("mtime") != modified and not shared.cmd_opts.no_hashing)):
+            del known[_key(info)]
+        if shared.cmd_opts.no_hashing or hashes.sha256_from_cache(info.filename, _key(info)):
+            return None
+        may_read = threading.Event()
+        job = HashJob(file, may_read, lambda job: self._on_done(info.filename, job))
+        with self._lock:
+            self._pending[info.filename] = _Pending(info, modified, may_read, job)
+        return job
+
+    def no_more_bytes(self, filename: str) -> None:
+        if (pending := self._pending.get(filename)) is not None:
+            pending.job.finish()
+
+    def abandon(self, filename: str) -> None:
+        with self._lock:
+            pending = self._pending.pop(filename, None)
+        if pending is not None:
+            pending.job.cancel()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._schedule(paused=True)
+        try:
+            yield
+        finally:
+            self._schedule(paused=False)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """The host asks for the hash before the weights. Here it is told that there is none yet."""
+        self._deferring.active = True
+        try:
+            yield
+        finally:
+            self._deferring.active = False
+
+    def sha256(self, original: Function, filename: str, title: str, use_addnet_hash: bool = False) -> Any:
+        if filename in self._pending and not use_addnet_hash:
+            if getattr(self._deferring, "active", False):
+                return None
+            self.wait_for(filename)
+        return original(filename, title, use_addnet_hash)
+
+    def wait_for(self, filename: str) -> None:
+        with self._lock:
+            pending = self._pending.pop(filename, None)
+            if pending is None:
+                return
+            self._pending[filename] = pending
+            self._schedule(self._paused)
+        pending.job.finish()
+        pending.may_read.set()
+        while not pending.job.wait(0.1):
+            pending.may_read.set()  # Even during a switch, which may be the very thing that waits.
+
+    def is_pending(self, filename: str) -> bool:
+        return filename in self._pending
+
+    def catch_up(self, model: Any) -> None:
+        """Labels a model that was loaded while its hash was deferred, if that is done or nearly so."""
+        pending = self._pending.get(model.sd_checkpoint_info.filename)
+        if pending is not None and pending.job.was_given_everything:
+            pending.job.wait(_BRIEF_WAIT_SECONDS)
+        with self._lock:
+            self._label(model.sd_checkpoint_info, [model])
+
+    def _schedule(self, paused: bool) -> None:
+        with self._lock:
+            self._paused = paused
+            for position, pending in enumerate(reversed(self._pending.values())):
+                (pending.may_read.clear if paused or position else pending.may_read.set)()
+
+    def _on_done(self, filename: str, job: HashJob) -> None:
+        with self._lock:
+            pending = self._pending.get(filename)
+            if pending is None or pending.job is not job:
+                return
+            try:
+                if job.sha256 is not None:
+                    cache.cache("hashes")[_key(pending.info)] = {"mtime": pending.modified, "sha256": job.sha256}
+                    cache.dump_cache()
+            finally:
+                del self._pending[filename]
+                self._schedule(self._paused)
+            self._label(pending.info, list(sd_models.model_data.loaded_sd_models))
+
+    def _label(self, info: Any, models: list[Any]) -> None:
+        """Does what `load_model_weights` would have done with the hash."""
+        if info.filename in self._pending or not hashes.sha256_from_cache(info.filename, _key(info)):
+            return
+        old_title = info.title
+        # A refresh of the list makes new entries, and only a listed one may be retitled in it.
+        listed = sd_models.checkpoint_aliases.get(info.name)
+        if listed is not None and listed.filename == info.filename:
+            listed.calculate_shorthash()
+            info.sha256, info.shorthash = listed.sha256, listed.shorthash
+            info.title, info.short_title = listed.title, listed.short_title
+        else:
+            info.calculate_shorthash()
+        if shared.opts.data.get("sd_model_checkpoint") == old_title:
+            shared.opts.data["sd_model_checkpoint"] = info.title
+        for model in models:
+            if model.sd_checkpoint_info.filename == info.filename:
+                model.sd_model_hash = info.shorthash
+                if sd_models.model_data.sd_model in (model, None):
+                    shared.opts.data["sd_checkpoint_hash"] = info.sha256
+
+
+def _key(info: Any) -> str:
+    return f"checkpoint/{info.name}"

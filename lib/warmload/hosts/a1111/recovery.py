@@ -1,0 +1,47 @@
+"""Putting the host's bookkeeping in order after a failed load."""
+
+from typing import Any
+
+from modules import sd_models, shared
+
+from .blueprint import BLUEPRINTS
+
+
+def is_running(info: Any, previous: Any) -> bool:
+    """Whether the new model was whole and in service before something later failed."""
+    data = sd_models.model_data
+    model = data.sd_model
+    if model is None or model not in data.loaded_sd_models or info.filename == previous.filename:
+        return False
+    return model.sd_checkpoint_info is info and model in BLUEPRINTS and not BLUEPRINTS[model].damaged
+
+
+def keep_only_reusable(previous: Any) -> None:
+    """Leaves the running model in place only if the previous checkpoint can be loaded back into it."""
+    data = sd_models.model_data
+    data.loaded_sd_models[:] = [model for model in data.loaded_sd_models if not _is_trashed(model)]
+    model = data.sd_model
+    if model is None:
+        return
+    if _is_trashed(model) or model.sd_checkpoint_info.filename != previous.filename:
+        discard_running_model()
+    else:
+        data.set_sd_model(model)  # The host takes it off its list during a switch.
+
+
+def discard_running_model() -> None:
+    data = sd_models.model_data
+    model, data.sd_model = data.sd_model, None
+    if model is not None:
+        data.loaded_sd_models[:] = [other for other in data.loaded_sd_models if other is not model]
+        sd_models.send_model_to_trash(model)
+
+
+def reselect(previous: Any, instead_of: Any) -> None:
+    selected = sd_models.checkpoint_aliases.get(shared.opts.data.get("sd_model_checkpoint"))
+    if selected is not None and selected.filename == instead_of.filename and not sd_models.SkipWritingToConfig.skip:
+        shared.opts.data["sd_model_checkpoint"] = previous.title
+
+
+def _is_trashed(model: Any) -> bool:
+    return any(parameter.is_meta for parameter in model.parameters())

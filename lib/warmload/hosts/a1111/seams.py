@@ -1,0 +1,47 @@
+"""The functions of A1111 1.10 that the adapter relies on."""
+
+import ast
+import importlib
+from pathlib import Path
+
+SEAMS = {
+    "sd_models": {
+        "reload_model_weights": "sd_model, info, forced_reload",
+        "load_model": "checkpoint_info, already_loaded_state_dict",
+        "load_model_weights": "model, checkpoint_info, state_dict, timer",
+        "get_checkpoint_state_dict": "checkpoint_info, timer",
+        "get_state_dict_from_checkpoint": "pl_sd",
+        "read_state_dict": "checkpoint_file, print_global_state, map_location",
+        "set_model_type": "model, state_dict",
+        "check_fp8": "model",
+        "model_target_device": "m",
+        "send_model_to_cpu": "m",
+        "send_model_to_trash": "m",
+        "get_empty_cond": "sd_model",
+    },
+    "sd_models_config": {
+        "find_checkpoint_config": "state_dict, info",
+        "is_using_v_parameterization_for_sd2": "state_dict",
+    },
+    "sd_vae": {"store_base_vae": "model", "load_vae_dict": "filename, map_location"},
+    "hashes": {"sha256": "filename, title, use_addnet_hash"},
+    "processing": {"process_images_inner": "p"},
+}
+
+
+def first_difference() -> str | None:
+    """Reads the host's source, since other extensions may already have wrapped the functions."""
+    for module_name, functions in SEAMS.items():
+        try:
+            source = Path(importlib.import_module(f"modules.{module_name}").__file__ or "").read_bytes()
+        except (ImportError, OSError):
+            return f"it has no {module_name}.py"
+        found = {
+            node.name: ", ".join(argument.arg for argument in node.args.args)
+            for node in ast.parse(source).body
+            if isinstance(node, ast.FunctionDef)
+        }
+        for name, arguments in functions.items():
+            if found.get(name) != arguments:
+                return f"{module_name}.{name} {'takes other arguments' if name in found else 'is missing'}"
+    return None

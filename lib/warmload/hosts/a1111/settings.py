@@ -1,0 +1,28 @@
+"""Warmload's section of the Settings tab."""
+
+from collections.abc import Callable
+
+from modules import shared
+
+from ...cache.budget import AUTOMATIC
+
+ENABLED = "warmload_enabled"
+RAM_BUDGET = "warmload_ram_budget"
+
+
+def register(on_change: Callable[[], None]) -> None:
+    section = ("warmload", "Warmload")
+    enabled = shared.OptionInfo(True, "Load checkpoints with Warmload", section=section, onchange=on_change)
+    budget = shared.OptionInfo(AUTOMATIC, "RAM for warm checkpoints, in GB", section=section, onchange=on_change)
+    shared.opts.add_option(ENABLED, enabled.info("off: the web UI's own loader takes over at once"))
+    shared.opts.add_option(RAM_BUDGET, budget.info(f"a number, or {AUTOMATIC}; 0 keeps nothing"))
+
+
+# The first load may begin before the options are registered, hence `opts.data`.
+def is_enabled() -> bool:
+    onnx = shared.opts.data.get("onnx_enable", False)  # The AMD fork then loads no torch model.
+    return bool(shared.opts.data.get(ENABLED, True)) and not onnx
+
+
+def ram_budget() -> object:
+    return shared.opts.data.get(RAM_BUDGET, AUTOMATIC)

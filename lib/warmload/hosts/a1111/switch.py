@@ -1,0 +1,234 @@
+"""One switch of checkpoint.
+
+The host stays in charge. It gets placeholders built from the header, chooses the config and runs
+its own `load_model_weights`. Where that calls `load_state_dict`, we stream the file into the model.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from modules import devices, sd_models, sd_models_config, shared
+from torch import Tensor
+
+from ...checkpoint.contents import EMA_PREFIX, OPTIONAL_PARTS, Contents, identify
+from ...checkpoint.errors import CheckpointError
+from ...checkpoint.identity import FileIdentity
+from ...load import Load
+from ...loading.slots import Slot, misfits, require_fit, slots_of
+from ...timing.recorder import Recorder
+from ..patches import Function
+from ..service import Service
+from . import checks, conditioning, placement, prediction
+from .blueprint import BLUEPRINTS, Blueprint, remove_loras
+from .hashes import Hashes
+
+StateDict = dict[str, Any]
+
+_FULL_SDXL_KEY = "model.diffusion_model.middle_block.1.transformer_blocks.0.attn1.to_q.weight"
+
+
+class Switch:
+    def __init__(self, info: Any, recorder: Recorder, service: Service, hashes: Hashes) -> None:
+        self.info = info
+        self.recorder = recorder
+        self.touched = False  # From here on, a failure must be followed by restoring the previous model.
+        self.discards_outgoing = False
+        self.awaits_weights = True
+        self.warnings: list[str] = []
+        self._service = service
+        self._hashes = hashes
+        self._load: Load | None = None
+        self._contents = Contents("")
+        self._streams = False
+        self._placeholders: StateDict = {}  # By the host's names.
+        self._keep_alive: list[Tensor] = []  # So that no other tensor gets a placeholder's id.
+        self._stored_names: dict[int, str] = {}  # From a placeholder's id to its name in the file.
+
+    def open(self, *, others_see_weights: bool) -> None:
+        """Checks the file, without touching the running model."""
+        file = FileIdentity.of(self.info.filename)
+        reader = None if self.info.is_safetensors else partial(_read_pickle, self.info)
+        self._load = load = Load(file, self.recorder, self._service.cache, reader)
+        placeholders = {name: tensor.empty("meta") for name, tensor in load.header.tensors.items()}
+        self._stored_names = {id(placeholder): name for name, placeholder in placeholders.items()}
+        self._keep_alive = list(placeholders.values())
+        self._placeholders = sd_models.get_state_dict_from_checkpoint(placeholders)
+        self._contents = identify(self._shapes())
+        checks.require_checkpoint(self.info, self._contents)
+
+        if others_see_weights:
+            self.recorder.note("Another extension takes part in loading, so the web UI's own reader was used.")
+        self._streams = not others_see_weights and not self._has_upcast_depth_model()
+        load.hash_job = self._hashes.begin(self.info, file)
+        self.recorder.mark("Check the header")
+        if not self._streams and reader is None:
+            load.read_ahead()
+
+    def models_to_rebuild(self, candidates: list[Any], *, generating: bool) -> list[Any]:
+        """Those that the host would overwrite in place, although the result would differ from a new model's."""
+        config = sd_models_config.find_checkpoint_config(dict(self._placeholders), self.info)
+        self.recorder.mark("Identify the architecture")
+        unfit = []
+        for model in candidates:
+            if model.used_config == config and (reason := self._why_not_reuse(model, generating)):
+                self.recorder.note(f"The model was built anew, because {reason}.")
+                unfit.append(model)
+        return unfit
+
+    def state_dict(self, original: Function, timer: Any) -> Any:
+        """Stands in for `get_checkpoint_state_dict`."""
+        if not self.awaits_weights:
+            return original(self.info, timer)
+        if self._streams:
+            return dict(self._placeholders)
+        with self._hashes.deferred():
+            return original(self.info, timer)
+
+    def predicts_v(self, original: Function, state_dict: StateDict) -> bool:
+        """Stands in for the SD 2 probe, the only part of choosing a config that needs real weights."""
+        load = self._load
+        if load is None or not self.awaits_weights:
+            return bool(original(state_dict))
+
+        def probe() -> bool:
+            stored = {key: self._stored_names.get(id(value)) for key, value in state_dict.items()}
+            wanted = {key: name for key, name in stored.items() if name and not key.startswith(EMA_PREFIX)}
+            real = load.tensors_in_ram(list(wanted.values())) if wanted else {}
+            self.touched = True
+            sd_models.send_model_to_cpu(sd_models.model_data.sd_model)  # The probe builds a second UNet in VRAM.
+            answer = original(state_dict | {key: real[name] for key, name in wanted.items()})
+            self.recorder.mark("Test the prediction type (once for each SD 2 file)")
+            return bool(answer)
+
+        return prediction.predicts_v(load.file, probe)
+
+    def load_weights(self, original: Function, model: Any, state_dict: StateDict, timer: Any) -> None:
+        """Runs the host's `load_model_weights`, supplying the weights when it asks for them."""
+        self.awaits_weights = False  # Whatever an extension's callback loads later is its own affair.
+        is_new = not hasattr(model, "sd_checkpoint_info")
+        if is_new:
+            BLUEPRINTS[model] = Blueprint(model)
+        blueprint = BLUEPRINTS[model]
+        blueprint.file, blueprint.damaged = None, True
+        if not is_new:
+            self._renew(model, blueprint, state_dict)
+        outgoing_vae = getattr(model, "loaded_vae_file", None)
+
+        devices.fp8 = False  # As on a fresh start. Otherwise the host halves even the noise schedule.
+        with self._supplying_weights(model, is_new), self._hashes.deferred():
+            try:
+                original(model, self.info, state_dict, timer)
+            finally:
+                if self._streams:
+                    sd_models.checkpoints_loaded.pop(self.info, None)  # It would keep our placeholders.
+
+        blueprint.file, blueprint.damaged = self._load.file if self._load else None, False
+        self._account_for_parts(model, blueprint, outgoing_vae)
+        conditioning.forget_cached_prompts()
+        self._hashes.catch_up(model)
+        self.recorder.mark("Finish the hash")
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {key: tuple(placeholder.shape) for key, placeholder in self._placeholders.items()}
+
+    def _has_upcast_depth_model(self) -> bool:
+        """The host gives such a model's weights a mixture of precisions that only its own loader reproduces."""
+        return shared.cmd_opts.upcast_sampling and any(key.startswith("depth_model.") for key in self._placeholders)
+
+    def _why_not_reuse(self, model: Any, generating: bool) -> str | None:
+        blueprint = BLUEPRINTS.get(model)
+        if blueprint is None:
+            return "the previous one was built without Warmload"
+        shapes = self._shapes()
+        if model.is_ssd or (model.is_sdxl and _FULL_SDXL_KEY not in shapes):
+            return "SSD-1B has fewer layers than SDXL"
+        if model.is_sd3 and (misfits(shapes, blueprint.shapes) or _layers(shapes) != _layers(blueprint.shapes)):
+            return "its size differs from the previous one's"
+        require_fit(self.info.name, shapes, blueprint.shapes)
+        checks.require_diffusion_model(self.info, self._contents, shapes.keys() & blueprint.shapes.keys())
+        if self._has_upcast_depth_model():
+            return "a depth model needs that under --upcast-sampling"
+        if blueprint.damaged and self._contents.missing_parts:
+            return "a failed load left nothing whole to inherit"
+        # A refiner or hires pass must keep the hooks that its own image has set.
+        if blueprint.is_altered(model, mind_hooks=not generating):
+            return "an extension has changed the previous one"
+        return None
+
+    def _renew(self, model: Any, blueprint: Blueprint, state_dict: StateDict) -> None:
+        slots = slots_of(model)
+        remove_loras(model, self._contents.missing_parts)
+        blueprint.reset(slots, state_dict, self._contents.missing_parts)
+        overwritten: list[Slot] = []
+        kept: list[Slot] = []
+        for slot in slots:
+            (overwritten if slot.name_in(state_dict) else kept).append(slot)
+        if not self._has_upcast_depth_model():
+            placement.place_used(model, overwritten, kept)
+        conditioning.outdate_empty_prompt(blueprint)
+        self.recorder.mark("Prepare the model's tensors")
+
+    @contextmanager
+    def _supplying_weights(self, model: Any, is_new: bool) -> Iterator[None]:
+        def load_state_dict(state_dict: StateDict, *args: Any, **kwargs: Any) -> Any:
+            if self._streams:
+                self._stream(model, state_dict, is_new)
+            self._hashes.no_more_bytes(self.info.filename)
+            # With nothing left to copy, this resets LoRA state and fills what the file lacks.
+            return type(model).load_state_dict(model, state_dict, *args, **kwargs)
+
+        model.load_state_dict = load_state_dict
+        try:
+            yield
+        finally:
+            del model.load_state_dict
+
+    def _stream(self, model: Any, state_dict: StateDict, is_new: bool) -> None:
+        assert self._load is not None
+        stored = {key: name for key, value in state_dict.items() if (name := self._stored_names.get(id(value)))}
+        slots = {key: slot for slot in slots_of(model) if (key := slot.name_in(stored))}
+        if is_new:
+            require_fit(self.info.name, self._shapes(), {key: tuple(slot.tensor.shape) for key, slot in slots.items()})
+            checks.require_diffusion_model(self.info, self._contents, slots)
+            placement.place_new(model, list(slots.values()))
+        destinations: dict[str, Tensor] = {stored[key]: slot.tensor for key, slot in slots.items()}
+        self._service.rebudget(destinations.values())
+        self._load.fill(destinations)
+        for key in stored:  # From this very dict: the host's patched loader holds it too.
+            del state_dict[key]
+
+    def _account_for_parts(self, model: Any, blueprint: Blueprint, outgoing_vae: str | None) -> None:
+        owners = blueprint.part_owners
+        if outgoing_vae:
+            owners["VAE"] = os.path.basename(outgoing_vae)
+        for part in OPTIONAL_PARTS:
+            supplied_by_host = model.loaded_vae_file if part == "VAE" else hasattr(model, "before_load_weights")
+            if part not in self._contents.missing_parts:
+                owners[part] = self.info.name
+            elif not supplied_by_host:
+                in_use = f"the one from {owners[part]} is in use" if part in owners else "there is none to inherit"
+                remedy = "Choose one under Settings, VAE." if part == "VAE" else "Use the whole checkpoint."
+                self.warnings.append(f"{self.info.name} has no {part}, and {in_use}. {remedy}")
+                self.recorder.note(self.warnings[-1])
+
+
+def _layers(shapes: dict[str, tuple[int, ...]]) -> set[str]:
+    return {name for name in shapes if ".joint_blocks." in name}
+
+
+def _read_pickle(info: Any) -> dict[str, Tensor]:
+    """Through the host's reader, which checks a pickle before it runs it."""
+    try:
+        state_dict = sd_models.read_state_dict(info.filename, map_location="cpu")
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"{info.name} was refused by the web UI's reader: it is damaged, unsafe or not a checkpoint. "
+            "The console has the details. Download it again, as safetensors if you can."
+        ) from error
+    return {name: value for name, value in state_dict.items() if isinstance(value, torch.Tensor)}

@@ -1,0 +1,33 @@
+"""The tab, the routes and the pop-up messages inside A1111."""
+
+import html
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+
+import gradio as gr
+from fastapi import FastAPI
+from modules import shared
+
+from ...timing.log import LoadLog
+from ...ui.login import parse_accounts
+from ...ui.panel import add_panel
+from ...ui.routes import add_routes
+from ...ui.status import Status
+
+
+def tabs(log: LoadLog, status: Callable[[], Status]) -> list[tuple[gr.Blocks, str, str]]:
+    with gr.Blocks(analytics_enabled=False) as tab:
+        add_panel(log, status, busy_selector="#setting_sd_model_checkpoint")
+    return [(tab, "Warmload", "warmload")]
+
+
+def add_routes_behind_login(app: FastAPI, log: LoadLog) -> None:
+    add_routes(app, log, parse_accounts(shared.cmd_opts.api_auth))
+
+
+def warn(message: str) -> None:
+    """A pop-up, if a browser asked for this load. The host itself only prints a failure to its console."""
+    with suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Without a browser, Gradio would repeat our console line.
+        gr.Warning(html.escape(message, quote=False))

@@ -1,0 +1,57 @@
+"""Wrapping a host's functions in a way that survives other extensions doing the same."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+@dataclass
+class _Patch:
+    original: Function
+    wrapper: Function
+    handler: Function | None
+
+
+class Patches:
+    """A wrapper that another extension has since wrapped cannot be removed without removing theirs.
+
+    It stays as a pass-through instead, and the next `wrap` revives it, so none is ever doubled.
+    """
+
+    def __init__(self) -> None:
+        self._patches: dict[tuple[Any, str], _Patch] = {}
+
+    def wrap(self, owner: Any, name: str, handler: Function) -> None:
+        """`handler` is called with the original function, followed by the call's own arguments."""
+        current = getattr(owner, name)
+        existing = self._patches.get((owner, name))
+        if existing is not None and current is not existing.original:
+            existing.handler = handler
+            return
+
+        @functools.wraps(current)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return current(*args, **kwargs) if patch.handler is None else patch.handler(current, *args, **kwargs)
+
+        if existing is not None:
+            existing.handler = None
+        patch = self._patches[owner, name] = _Patch(current, wrapper, handler)
+        setattr(owner, name, wrapper)
+
+    def undo(self) -> None:
+        for (owner, name), patch in list(self._patches.items()):
+            patch.handler = None
+            if getattr(owner, name) is patch.wrapper:
+                setattr(owner, name, patch.original)
+                del self._patches[owner, name]
+
+    def is_replaced_by_others(self, module: Any, name: str) -> bool:
+        """Whether a call to a module's function passes through code that is neither the host's nor ours."""
+        function = getattr(module, name)
+        patch = self._patches.get((module, name))
+        if patch is not None and function is patch.wrapper:
+            function = patch.original
+        return getattr(function, "__globals__", None) is not vars(module)

@@ -1,0 +1,37 @@
+"""Applying the host's login to our routes. Hosts protect each of their own routes, and no others."""
+
+import base64
+from secrets import compare_digest
+
+from fastapi import HTTPException, Request
+
+
+def parse_accounts(flag: str | None) -> list[str]:
+    """The `user:password` pairs of `--api-auth`."""
+    return flag.split(",") if flag else []
+
+
+def require_login(request: Request, api_accounts: list[str]) -> None:
+    """If the host has either kind of login, the request must carry one that it has."""
+    has_page_login = getattr(request.app, "auth", None) is not None
+    if not api_accounts and not has_page_login:
+        return
+    if _has_api_login(request, api_accounts) or (has_page_login and _has_page_login(request)):
+        return
+    challenge = {"WWW-Authenticate": "Basic"} if api_accounts else None
+    raise HTTPException(401, "Log in to the web UI first.", challenge)
+
+
+def _has_api_login(request: Request, accounts: list[str]) -> bool:
+    scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
+    try:
+        offered = base64.b64decode(encoded)
+    except ValueError:
+        return False
+    return scheme.lower() == "basic" and any(compare_digest(offered, account.encode()) for account in accounts)
+
+
+def _has_page_login(request: Request) -> bool:
+    # Gradio's versions name the cookie differently, always with this beginning.
+    tokens = (value for name, value in request.cookies.items() if name.startswith("access-token"))
+    return any(token in request.app.tokens for token in tokens)
