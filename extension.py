@@ -17,7 +17,8 @@ def import_package() -> str:
     name = "sd_webui_warmload" if is_another_copy else "warmload"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, PACKAGE_INIT)
-        assert spec is not None and spec.loader is not None
+        assert spec is not None
+        assert spec.loader is not None
         sys.modules[name] = package = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(package)
     return name

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from bars import Bar, PeakMemory, report
 
+from bars import Bar, PeakMemory, report
 from warmload import WarmCache
 from warmload.bench.cases import (
     CACHED,

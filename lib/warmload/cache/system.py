@@ -29,6 +29,7 @@ def cgroup_limits(root: Path = Path("/")) -> Iterator[SystemMemory]:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
+    files: tuple[tuple[str, ...], str, str]
     for membership in memberships:
         _, controllers, group = membership.split(":", 2)
         if not controllers:

@@ -24,7 +24,9 @@ class Stream:
     in any order, and must not keep them.
     """
 
-    def __init__(self, source: Source, spans: Sequence[Span], transfer: Transfer, taps: Mapping[str, Tap] | None = None) -> None:
+    def __init__(
+        self, source: Source, spans: Sequence[Span], transfer: Transfer, taps: Mapping[str, Tap] | None = None
+    ) -> None:
         self.reading = Activity("Read")
         self.writing = Activity("Copy into the model")
         self.taps = {Activity(name): tap for name, tap in (taps or {}).items()}

@@ -96,10 +96,10 @@ class PlainWriter:
 
     def _add(self, part: Part) -> None:
         destination = part.destination
-        whole, filled = self._assembling.pop(id(destination), None) or (
-            torch.empty(destination.shape, dtype=destination.dtype, device="cpu"),
-            0,
-        )
+        if id(destination) in self._assembling:
+            whole, filled = self._assembling.pop(id(destination))
+        else:
+            whole, filled = torch.empty(destination.shape, dtype=destination.dtype, device="cpu"), 0
         write_on_cpu(part._replace(destination=whole))
         filled += part.raw.numel() // part.dtype.itemsize
         if filled == whole.numel():

@@ -1,24 +1,17 @@
 """The recent loads of one host, for the console, the panel and the API."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
 
 from ..checkpoint.errors import CheckpointError
+from ..console import say
 from .recorder import Progress, Recorder
 from .report import LoadReport
 
 KEPT_LOADS = 50
 _SECONDS_BEFORE_PROGRESS_BAR = 2
-
-
-def say(message: str) -> None:
-    """One console line, even where the console's encoding lacks a file name's letters."""
-    line = "Warmload: " + "".join(letter if letter.isprintable() else " " for letter in message)
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def explain(error: BaseException) -> str:
@@ -74,6 +67,7 @@ class _ConsoleBar:
                 unit="B",
                 unit_scale=True,
                 leave=False,
+                disable=None,  # A log file gets the summary alone.
             )
 
     def close(self) -> None:

@@ -10,7 +10,8 @@ from modules import devices, hashes, processing, script_callbacks, sd_models, sd
 from ...cache.budget import parse_budget
 from ...checkpoint.errors import CheckpointError
 from ...checkpoint.identity import FileIdentity
-from ...timing.log import explain, say
+from ...console import say
+from ...timing.log import explain
 from ...timing.recorder import Progress
 from ...ui.status import Status
 from ..patches import Function, Patches

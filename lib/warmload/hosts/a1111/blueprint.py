@@ -71,7 +71,8 @@ def _usable(dtype: torch.dtype) -> torch.dtype:
 
 def _structure(model: nn.Module) -> tuple[set[tuple[int, str]], set[int]]:
     """Where the parameters live, and the foreign hooks. Neither changes when the host hijacks the model."""
-    places, hooks = set(), set()
+    places: set[tuple[int, str]] = set()
+    hooks: set[int] = set()
     for module in _all_modules(model):
         places.update((id(module), name) for name, tensor in module._parameters.items() if tensor is not None)
         for table in (module._forward_pre_hooks, module._forward_hooks):

@@ -1,0 +1,61 @@
+"""Say what a file is, from its header alone."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.contents import EMA_PREFIX, identify
+from ..checkpoint.dtypes import describe_precision
+from ..checkpoint.header import read_header
+from ..checkpoint.identity import FileIdentity
+from ..console import printable
+from ..units import format_bytes
+
+_SHOWN_METADATA_LETTERS = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, metavar="PATH", help="a safetensors file")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(options: argparse.Namespace) -> None:
+    facts = _facts(FileIdentity.of(options.path))
+    print(json.dumps(facts, indent=2) if options.json else "\n".join(map(printable, _lines(facts))))
+
+
+def _facts(file: FileIdentity) -> dict[str, Any]:
+    header = read_header(file)
+    contents, tensors = identify(header.shapes), header.tensors.values()
+    return {
+        "name": file.path.name,
+        "description": str(contents),
+        "kind": contents.kind,
+        "architecture": contents.architecture,
+        "missing_parts": list(contents.missing_parts),
+        "belongs_in": contents.home_folder,
+        "size": file.size,
+        "tensors": len(tensors),
+        "precision": describe_precision((tensor.dtype, tensor.nbytes) for tensor in tensors),
+        "ema_bytes": sum(tensor.nbytes for tensor in tensors if tensor.name.startswith(EMA_PREFIX)),
+        "trailing_bytes": header.trailing_bytes,
+        "metadata": header.metadata,
+    }
+
+
+def _lines(facts: dict[str, Any]) -> list[str]:
+    lines = [
+        f"{facts['name']} is {facts['description']}.",
+        f"  {format_bytes(facts['size'])} in {facts['tensors']} tensors, {facts['precision'] or 'no data'}",
+    ]
+    if facts["belongs_in"]:
+        lines.append(f"  A web UI expects it in {facts['belongs_in']}.")
+    lines += [f"  It has no {part}." for part in facts["missing_parts"]]
+    if facts["ema_bytes"]:
+        lines.append(f"  {format_bytes(facts['ema_bytes'])} are EMA weights, which a switch does not read.")
+    if facts["trailing_bytes"]:
+        lines.append(f"  {format_bytes(facts['trailing_bytes'])} follow the last tensor.")
+    for name, value in facts["metadata"].items():
+        lines.append(f"  {name}: {value[:_SHOWN_METADATA_LETTERS]}{'...' * (len(value) > _SHOWN_METADATA_LETTERS)}")
+    return lines

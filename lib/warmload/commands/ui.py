@@ -1,0 +1,45 @@
+"""Serve the panel without a web UI, with a dropdown that loads onto the device."""
+
+import argparse
+import socket
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from ..catalog.samples import write_samples
+from ..console import say
+from . import CommandError, add_target_arguments, usable_device
+
+_LOOPBACK = "127.0.0.1"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--models", type=Path, metavar="DIR", help="default: small generated samples")
+    parser.add_argument("--port", type=int, default=7865, metavar="N", help="default: 7865; 0 takes a free one")
+    add_target_arguments(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.models is not None and not options.models.is_dir():
+        raise CommandError(f"{options.models} is not a folder.")
+    device = usable_device(options.device)
+    with ExitStack() as stack:
+        listener = stack.enter_context(_listen(options.port))
+        folder = options.models
+        if folder is None:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="warmload-samples-")))
+            write_samples(folder)
+
+        from ..hosts.standalone.host import StandaloneHost  # Gradio takes seconds to import.
+        from ..hosts.standalone.web import make_app, serve
+
+        app = make_app(StandaloneHost(folder, device, options.dtype), has_samples=options.models is None)
+        say(f"Open http://{_LOOPBACK}:{listener.getsockname()[1]} in a browser. Ctrl+C stops it.")
+        serve(app, listener)
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server((_LOOPBACK, port))
+    except (OSError, OverflowError) as error:
+        raise CommandError(f"Port {port} cannot be used ({error}). Choose another with --port.") from error

@@ -1,0 +1,54 @@
+"""Holds one checkpoint's tensors on a device, and switches them as a web UI would."""
+
+import threading
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...catalog.folder import list_checkpoints
+from ...checkpoint.contents import EMA_PREFIX
+from ...checkpoint.errors import CheckpointError
+from ...checkpoint.identity import FileIdentity
+from ...load import Load
+from ..service import Service
+
+
+class StandaloneHost:
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype | None) -> None:
+        self.folder = folder
+        self.device = device
+        self.service = Service()
+        self.active: str | None = None
+        self.tensors: dict[str, Tensor] = {}
+        self._dtype = dtype
+        self._one_switch_at_a_time = threading.Lock()
+        self.service.rebudget()
+
+    def names(self) -> list[str]:
+        return list(list_checkpoints(self.folder))
+
+    def switch(self, name: str) -> None:
+        """A file whose header is refused leaves the active one as it is."""
+        with self._one_switch_at_a_time, self.service.log.recording(name) as recorder:
+            path = list_checkpoints(self.folder).get(name)
+            if path is None:
+                raise CheckpointError(f"{name} is not in the models folder. Refresh the list.")
+            load = Load(FileIdentity.of(path), recorder, self.service.cache)
+            stored = {key: tensor for key, tensor in load.header.tensors.items() if not key.startswith(EMA_PREFIX)}
+            wanted = {key: tensor.empty("meta", self._dtype) for key, tensor in stored.items()}
+            self.active = None
+            self._make_room_for(wanted)
+            self.service.rebudget(self.tensors.values())
+            load.fill(self.tensors)
+            self.active = name
+
+    def _make_room_for(self, wanted: dict[str, Tensor]) -> None:
+        """Keeps the tensors that fit, and frees the others before allocating any."""
+        self.tensors = {
+            key: tensor
+            for key, tensor in self.tensors.items()
+            if key in wanted and (tensor.shape, tensor.dtype) == (wanted[key].shape, wanted[key].dtype)
+        }
+        for key in wanted.keys() - self.tensors.keys():
+            self.tensors[key] = torch.empty_like(wanted[key], device=self.device)

@@ -1,0 +1,62 @@
+"""Runs Warmload from this folder, and sets up what is missing first.
+
+python run.py ui              any `warmload` command, with its arguments
+python run.py test [ARGS]     the tests, with pytest's arguments
+python run.py lint            ruff and the type checker
+
+A Python that already has the packages, such as a web UI's own, is used as it is. Any other is
+left alone, and the packages go into .venv.
+"""
+
+import os
+import subprocess
+import sys
+import venv
+from importlib.util import find_spec
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+TESTED_TORCH = "torch==2.13.0"
+APP_MODULES = ("gradio", "numpy", "psutil", "safetensors", "torch", "tqdm")
+EXTRA_MODULES = {"test": ("accelerate", "httpx", "pytest"), "lint": ("mypy", "ruff")}
+
+
+def python_for(extra: str | None) -> str:
+    if all(find_spec(name) for name in (*APP_MODULES, *EXTRA_MODULES.get(extra or "", ()))):
+        return sys.executable
+    python = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+    stamp, project = VENV / f"installed-{extra or 'app'}", (ROOT / "pyproject.toml").read_bytes()
+    if not stamp.exists() or stamp.read_bytes() != project:
+        print(f"Setting up {VENV}. This takes a few minutes, once.", file=sys.stderr, flush=True)
+        venv.create(VENV, with_pip=True)
+        requirement = f"{ROOT}[{extra}]" if extra else str(ROOT)
+        install = [str(python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        if subprocess.call([*install, TESTED_TORCH, "--editable", requirement], stdout=sys.stderr):
+            sys.exit("The packages could not be installed. pip's message is above.")
+        stamp.write_bytes(project)
+    return str(python)
+
+
+def main(arguments: list[str]) -> int:
+    if not arguments:
+        sys.exit(__doc__)
+    command, *rest = arguments
+    python = python_for(command if command in EXTRA_MODULES else None)
+    if command == "test":
+        return subprocess.call([python, "-m", "pytest", *rest], cwd=ROOT)
+    if command == "lint":
+        checks = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"])
+        return max(subprocess.call([python, "-m", *check], cwd=ROOT) for check in checks)
+    search_path = os.pathsep.join(filter(None, (str(ROOT / "lib"), os.environ.get("PYTHONPATH"))))
+    app, environment = [python, "-m", "warmload", *arguments], {**os.environ, "PYTHONPATH": search_path}
+    if sys.platform != "win32":  # Becoming the app lets a signal reach it.
+        os.execve(python, app, environment)
+    return subprocess.call(app, env=environment)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(130)

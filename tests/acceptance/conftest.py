@@ -1,0 +1,52 @@
+"""Compares two running web UIs that see the same models. docs/testing.md says how to start them."""
+
+import pytest
+from support.webui import WebUi
+
+BAD_PREFIX = "bad-"
+
+
+@pytest.fixture(scope="session")
+def hosts(pytestconfig):
+    urls = pytestconfig.getoption("--stock"), pytestconfig.getoption("--warmload")
+    if not all(urls):
+        pytest.skip("needs two running web UIs: --stock URL --warmload URL")
+    return tuple(map(WebUi, urls))
+
+
+@pytest.fixture
+def stock(hosts):
+    hosts[0].set(sd_vae="Automatic")
+    return hosts[0]
+
+
+@pytest.fixture
+def warm(hosts):
+    hosts[1].set(sd_vae="Automatic", warmload_enabled=True)
+    return hosts[1]
+
+
+@pytest.fixture(scope="session")
+def checkpoints(hosts, pytestconfig):
+    """The first two have the same architecture."""
+    chosen = pytestconfig.getoption("--checkpoints")
+    names = chosen.split(",") if chosen else [n for n in hosts[0].checkpoints() if not n.startswith(BAD_PREFIX)]
+    assert len(names) >= 2, "The comparison needs two checkpoints or more."
+    return names
+
+
+@pytest.fixture(scope="session")
+def bad_files(hosts):
+    return [name for name in hosts[1].checkpoints() if name.startswith(BAD_PREFIX)] or pytest.skip("no bad-* files")
+
+
+@pytest.fixture(scope="session")
+def loras(hosts):
+    names = [lora["name"] for lora in hosts[0].get("/sdapi/v1/loras")]
+    return [f"a lighthouse <lora:{name}:1>" for name in names[:2]] or pytest.skip("the hosts have no LoRA")
+
+
+@pytest.fixture(scope="session")
+def vae(hosts):
+    vaes = hosts[0].get("/sdapi/v1/sd-vae") or pytest.skip("the hosts have no external VAE")
+    return vaes[0]["model_name"]

@@ -1,0 +1,97 @@
+import pytest
+
+
+def same_picture(stock, warm, *args, **request):
+    expected = stock.draw(*args, **request)
+    assert warm.draw(*args, **request) == expected
+    return expected.pixels
+
+
+def select(stock, warm, name):
+    stock.select(name)
+    warm.select(name)
+
+
+def test_images_and_hashes_forwards_and_back(stock, warm, checkpoints):
+    pictures = {}
+    for name in [*checkpoints, *reversed(checkpoints[:-1])]:
+        select(stock, warm, name)
+        pixels = same_picture(stock, warm)
+        assert pictures.setdefault(name, pixels) == pixels
+        assert warm.checkpoints()[name]["sha256"] == stock.checkpoints()[name]["sha256"]
+        for option in ("sd_model_checkpoint", "sd_checkpoint_hash"):
+            assert warm.option(option) == stock.option(option)
+    assert len(set(pictures.values())) == len(checkpoints)
+
+
+def test_loras_and_an_external_vae_across_switches(stock, warm, checkpoints, loras, vae):
+    for turn, name in enumerate([*checkpoints, checkpoints[0]]):
+        select(stock, warm, name)  # With the last turn's LoRA still merged, and every other time its VAE.
+        same_picture(stock, warm)
+        for host in (stock, warm):
+            host.set(sd_vae="Automatic" if turn % 2 else vae)
+        plain = same_picture(stock, warm)
+        with_lora = same_picture(stock, warm, loras[turn % len(loras)])
+    assert with_lora != plain
+
+
+def test_going_back_reads_nothing(warm, checkpoints):
+    first, second = checkpoints[:2]
+    for name in (second, first, second, first):
+        warm.select(name)
+    load = warm.loads()[0]
+    assert (load["checkpoint"], load["source"], load["bytes_read"], load["error"]) == (first, "ram", 0, None)
+    assert sum(phase["seconds"] for phase in load["phases"]) == pytest.approx(load["seconds"])
+
+
+def grid(names):
+    axes = {"x": [11, "", names], "y": [0, "", []], "z": [0, "", []]}  # 11 is "Checkpoint name".
+    return {"script_name": "x/y/z plot", "script_args": [*sum(axes.values(), []), False, True, *[False] * 5, 0, False]}
+
+
+WAYS_TO_SWITCH = {
+    "override_settings": lambda first, second: {"override_settings": {"sd_model_checkpoint": second}},
+    "refiner": lambda first, second: {"steps": 4, "refiner_checkpoint": second, "refiner_switch_at": 0.5},
+    "hires": lambda first, second: {
+        "enable_hr": True,
+        "hr_scale": 2,
+        "denoising_strength": 0.6,
+        "hr_checkpoint_name": second,
+    },
+    "xyz": lambda first, second: grid([first, second]),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_SWITCH)
+def test_every_way_of_switching(stock, warm, checkpoints, loras, way):
+    first, second = checkpoints[:2]
+    select(stock, warm, first)
+    before = same_picture(stock, warm)
+    since = warm.loads()[0]["started_at"]
+    same_picture(stock, warm, loras[0], **WAYS_TO_SWITCH[way](first, second))
+    assert second in [load["checkpoint"] for load in warm.loads() if load["started_at"] > since]
+    assert same_picture(stock, warm) == before
+
+
+def test_a_bad_file_is_named_and_changes_nothing(warm, checkpoints, bad_files):
+    warm.select(checkpoints[0])
+    before = warm.draw()
+    for name in bad_files:
+        warm.select(name)
+        assert name in warm.loads()[0]["error"]
+        assert warm.option("sd_model_checkpoint").startswith(checkpoints[0])
+        assert warm.draw() == before
+
+
+def test_the_off_switch_works_at_once(stock, warm, checkpoints):
+    first, second = checkpoints[:2]
+    select(stock, warm, first)
+    loads = warm.loads()
+    warm.set(warmload_enabled=False)
+    select(stock, warm, second)
+    same_picture(stock, warm)
+    assert warm.loads() == loads
+    warm.set(warmload_enabled=True)
+    select(stock, warm, first)
+    same_picture(stock, warm)
+    assert warm.loads()[0]["source"] == "disk"  # Switching off gave the RAM back.

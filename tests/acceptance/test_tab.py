@@ -1,0 +1,28 @@
+import pytest
+from support.browser import choose, open_page
+
+pytestmark = pytest.mark.browser
+
+DROPDOWN = "#setting_sd_model_checkpoint"
+
+
+def test_the_dropdown_switches_and_the_tab_shows_it(warm, checkpoints):
+    warm.select(checkpoints[0])
+    with open_page(warm.url) as page:
+        page.locator("#tabs > .tab-nav button", has_text="Warmload").click()
+        newest = page.locator(".warmload-load").first
+        newest.get_by_text(checkpoints[0], exact=True).wait_for()
+        choose(page, DROPDOWN, checkpoints[1])
+        newest.get_by_text(checkpoints[1], exact=True).wait_for()
+        assert "Identify the architecture" in newest.inner_text()
+    assert warm.option("sd_model_checkpoint").startswith(checkpoints[1])
+
+
+def test_a_bad_file_gets_a_pop_up_and_the_dropdown_goes_back(warm, checkpoints, bad_files):
+    warm.select(checkpoints[0])
+    with open_page(warm.url) as page:
+        selection_is = f"name => document.querySelector('{DROPDOWN} input')?.value.startsWith(name)"
+        page.wait_for_function(selection_is, arg=checkpoints[0])
+        choose(page, DROPDOWN, bad_files[0])
+        assert bad_files[0] in page.locator(".toast-body").first.inner_text()
+        page.wait_for_function(selection_is, arg=checkpoints[0])

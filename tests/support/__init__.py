@@ -1,0 +1,1 @@
+"""What the tests share: files, stand-in devices and a stand-in host."""
