@@ -1,0 +1,93 @@
+import sys
+
+import pytest
+
+from warmload.cache import system
+from warmload.cache.budget import cache_budget, parse_budget
+from warmload.cache.system import SystemMemory, cgroup_limits, measure_memory
+from warmload.units import GIB
+
+SD15, SDXL = 2_130_000_000, 6_940_000_000
+DESKTOP_AND_WEB_UI = 7 * GIB
+
+
+def machine(gigabytes, held=0):
+    return SystemMemory(gigabytes * GIB, gigabytes * GIB - DESKTOP_AND_WEB_UI - held)
+
+
+@pytest.mark.parametrize(("gigabytes", "sd15", "sdxl"), [(16, 2, 0), (32, 8, 2), (64, 20, 6)])
+def test_how_many_models_stay_warm(gigabytes, sd15, sdxl):
+    budget = cache_budget(machine(gigabytes), 0, 0)
+    assert (budget // SD15, budget // SDXL) == (sd15, sdxl)
+
+
+@pytest.mark.parametrize(("gigabytes", "sdxl"), [(16, 0), (32, 1), (64, 5)])
+def test_weights_that_medvram_keeps_in_ram_come_first(gigabytes, sdxl):
+    assert cache_budget(machine(gigabytes), 0, SDXL) // SDXL == sdxl
+
+
+def test_filling_the_cache_does_not_shrink_its_budget():
+    assert cache_budget(machine(32, held=SDXL), SDXL, 0) == cache_budget(machine(32), 0, 0)
+
+
+@pytest.mark.parametrize("chosen", [None, 20 * GIB])
+def test_it_shrinks_under_pressure(chosen):
+    assert cache_budget(SystemMemory(32 * GIB, GIB // 4), 2 * SDXL, 0, chosen) < 2 * SDXL
+    assert cache_budget(SystemMemory(32 * GIB, 0), 0, 0, chosen) == 0
+
+
+def test_a_chosen_budget_may_use_the_reserve():
+    assert cache_budget(machine(16), 0, 0, SDXL) == SDXL
+
+
+@pytest.mark.parametrize(
+    ("setting", "nbytes"), [("Automatic", None), ("", None), ("0", 0), (12, 12 * 10**9), (" 1,5 GB", 15 * 10**8)]
+)
+def test_the_setting(setting, nbytes):
+    assert parse_budget(setting) == nbytes
+
+
+@pytest.mark.parametrize("setting", ["lots", "-1", "nan", "inf"])
+def test_a_bad_setting(setting):
+    with pytest.raises(ValueError, match="number of gigabytes"):
+        parse_budget(setting)
+
+
+def limits_in(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return list(cgroup_limits(root))
+
+
+def test_cgroup_v2_counts_an_ancestor_and_frees_the_file_cache(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/pod/app\n",
+        "sys/fs/cgroup/pod/app/memory.max": "max\n",
+        "sys/fs/cgroup/pod/memory.max": "1000\n",
+        "sys/fs/cgroup/pod/memory.current": "900\n",
+        "sys/fs/cgroup/pod/memory.stat": "anon 600\ninactive_file 200\nactive_file 100\n",
+    }
+    assert limits_in(tmp_path, files) == [SystemMemory(1000, 400)]
+
+
+def test_cgroup_v1_in_a_container_that_sees_only_its_own_group(tmp_path):
+    files = {
+        "proc/self/cgroup": "5:cpu:/docker/1\n4:memory:/docker/1\n",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": "900\n",
+        "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 50\n",
+    }
+    assert limits_in(tmp_path, files) == [SystemMemory(1000, 150)]
+
+
+def test_a_cgroup_limit_caps_the_machine(monkeypatch):
+    monkeypatch.setattr(system, "cgroup_limits", lambda: [SystemMemory(1000, 400)])
+    assert measure_memory() == SystemMemory(1000, 400)
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+def test_commit_headroom_caps_what_is_available(monkeypatch):
+    assert GIB // 16 < system.commit_headroom() < 2**50
+    monkeypatch.setattr(system, "commit_headroom", lambda: 400)
+    assert measure_memory().available == 400

@@ -1,0 +1,104 @@
+import random
+
+import pytest
+import safetensors
+import safetensors.torch
+import torch
+from support.files import CODES, noise, raw_bytes, write, write_raw
+
+from warmload import CheckpointError, load_file
+from warmload.checkpoint.header import read_header
+from warmload.checkpoint.identity import FileIdentity
+
+
+def entry(dtype="F32", shape=(1,), offsets=(0, 4)):
+    return {"dtype": dtype, "shape": list(shape), "data_offsets": list(offsets)}
+
+
+def test_offsets_and_metadata_agree_with_safetensors(tmp_path):
+    tensors = {code: noise(3, 5, dtype=dtype) for dtype, code in CODES.items()}
+    safetensors.torch.save_file(tensors, path := tmp_path / "a.safetensors", {"title": "模型"})
+    header, data = read_header(FileIdentity.of(path)), path.read_bytes()
+    assert header.metadata == {"title": "模型"}
+    assert {name: data[t.start : t.end] for name, t in header.tensors.items()} == {
+        name: raw_bytes(tensor) for name, tensor in safetensors.torch.load_file(path).items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (bytes(4096), "unfinished download"),
+        (b"<!DOCTYPE html><html></html>", "web page"),
+        (b'{"error": "not found"}', "JSON text"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b"PK\x03\x04" + bytes(60), "zip archive"),
+        (b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19.", "pickle"),
+        (b"GGUF\x03\0\0\0" + bytes(60), "GGUF"),
+        (b"plain words", "not a safetensors file"),
+        ((5000).to_bytes(8, "little") + b'{"a":', "ends inside its header"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_foreign_file_is_named_and_left_alone(tmp_path, content, cause):
+    (path := tmp_path / "a.safetensors").write_bytes(content)
+    with pytest.raises(CheckpointError, match=rf"a\.safetensors .*{cause}"):
+        load_file(path)
+    assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        (b'{"a": ', "not valid JSON"),
+        (b'{"a": 1, "a": 2}', "appears twice"),
+        ({"a": 1}, "does not describe a tensor"),
+        ({"a": entry(dtype="F13")}, "unknown dtype"),
+        ({"a": entry(shape=[-1])}, "impossible shape"),
+        ({"a": entry(shape=[True])}, "impossible shape"),
+        ({"a": entry(offsets=[0])}, "impossible offsets"),
+        ({"a": entry(shape=[2])}, "does not match its offsets"),
+        ({"a": entry(), "b": entry(offsets=[2, 6])}, "overlaps"),
+        ({"a": entry(offsets=[4, 8])}, "gap"),
+        ({"__metadata__": {"a": 1}}, "metadata"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_header_is_explained(tmp_path, header, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        load_file(write_raw(tmp_path / "a.safetensors", header, bytes(8)))
+
+
+def test_a_truncated_file_says_how_much_is_missing(tmp_path):
+    path = write(tmp_path / "a.safetensors", {"a": noise(10_000)})
+    path.write_bytes(path.read_bytes()[:-3000])
+    with pytest.raises(CheckpointError, match="truncated: 3 kB of 20 kB are missing"):
+        load_file(path)
+
+
+def test_a_missing_file_and_a_folder(tmp_path):
+    with pytest.raises(CheckpointError, match="was not found"):
+        load_file(tmp_path / "gone.safetensors")
+    with pytest.raises(CheckpointError, match="is a folder"):
+        load_file(tmp_path)
+
+
+def test_a_mutated_header_loads_as_in_safetensors_or_is_refused(tmp_path):
+    good = write(tmp_path / "good", {"a": noise(4, 2), "b": noise(3, dtype=torch.float32)}).read_bytes()
+    chance, loaded = random.Random(0), 0
+    for index in range(400):
+        data = bytearray(good)
+        data[chance.randrange(len(good) - 28)] = chance.choice(b'0123456789ab"[]{},:- \xff')
+        (path := tmp_path / str(index)).write_bytes(data)
+        try:
+            ours = load_file(path)
+        except CheckpointError:
+            with pytest.raises(safetensors.SafetensorError):
+                safetensors.deserialize(bytes(data))
+            continue
+        if not read_header(FileIdentity.of(path)).trailing_bytes:  # Which only we accept.
+            loaded += 1
+            theirs = {name: bytes(tensor["data"]) for name, tensor in safetensors.deserialize(bytes(data))}
+            assert {name: raw_bytes(tensor) for name, tensor in ours.items()} == theirs
+    assert loaded

@@ -1,0 +1,85 @@
+"""Writing checkpoints, including those that the safetensors library would not write."""
+
+import json
+import os
+
+import torch
+from torch import nn
+
+CODES = {
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def raw_bytes(tensor):
+    values = tensor.detach().cpu()
+    flat = torch.empty(values.numel(), dtype=values.dtype)
+    flat.view(values.shape).copy_(values)
+    return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+
+
+def write_raw(path, header, data=b"", misalign=0):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    text += b" " * (-len(text) % 8 + misalign)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return path
+
+
+def write(path, tensors, misalign=0, metadata=None):
+    """In the given order, without padding."""
+    header, data = {"__metadata__": metadata} if metadata else {}, bytearray()
+    for name, tensor in tensors.items():
+        start = len(data)
+        data += raw_bytes(tensor)
+        header[name] = {"dtype": CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, len(data)]}
+    return write_raw(path, header, data, misalign)
+
+
+def replace_with_older(path, tensors):
+    status = path.stat()
+    os.replace(write(path.with_suffix(".part"), tensors), path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns - 10**12))
+
+
+def noise(*shape, dtype=torch.float16, seed=0):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return values.to(dtype) if dtype.is_floating_point else (values * 9).to(torch.int64).to(dtype)
+
+
+def weights(seed=0, dtype=torch.float16, count=6, shape=(1200, 2048)):
+    """By default 29 MB, which is more reads than the ring has buffers."""
+    return {f"w{index}": noise(*shape, dtype=dtype, seed=seed * 100 + index) for index in range(count)}
+
+
+def module_for(tensors, dtype=None, device="cpu"):
+    module = nn.Module()
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point():
+            module.register_parameter(
+                name, nn.Parameter(torch.zeros(tensor.shape, dtype=dtype or tensor.dtype, device=device))
+            )
+        else:
+            module.register_buffer(name, torch.zeros_like(tensor, device=device))
+    return module
+
+
+def differences(actual, expected, dtype=None):
+    """The names whose shape, dtype or bits differ. `dtype` casts the expected floats."""
+    actual = actual.state_dict() if isinstance(actual, nn.Module) else actual
+    wrong = sorted(actual.keys() ^ expected.keys())
+    for name in actual.keys() & expected.keys():
+        got, want = actual[name], expected[name]
+        want = want.to(dtype) if dtype and want.is_floating_point() else want
+        if (got.shape, got.dtype) != (want.shape, want.dtype) or raw_bytes(got) != raw_bytes(want):
+            wrong.append(name)
+    return wrong

@@ -1,0 +1,135 @@
+"""The real transfer code, on the stand-in card."""
+
+import pytest
+import torch
+from support import card as stand_in
+from support.card import DEVICE
+from support.files import FLOATS, differences, module_for, noise, weights, write
+
+from warmload import WarmCache, load_file, load_into
+from warmload.cache.entry import Entry
+from warmload.hosts.service import Service
+from warmload.loading import devices
+from warmload.loading.pacing import MANY
+from warmload.loading.plan import BUFFER_BYTES
+
+
+@pytest.fixture
+def checked_card(card):
+    assert devices.route_to(DEVICE).asynchronous
+    card.pinned.clear()
+    card.reset_counts()
+    return card
+
+
+@pytest.mark.parametrize("stored", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_bytes_cross_the_bus_once_from_pinned_memory_and_are_cast_on_the_card(checked_card, tmp_path, stored, dtype):
+    tensors = {"odd": noise(3, dtype=torch.uint8), "scalar": noise()} | weights(dtype=stored)
+    loaded = load_file(write(tmp_path / "a.safetensors", tensors, misalign=1), DEVICE, dtype)
+    card = checked_card
+    assert card.uploaded == sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+    assert (card.blocking_uploads, card.pageable_uploads, card.casts_on_cpu, card.downloaded) == (0, 0, 0, 0)
+    assert card.peak_bytes <= card.allocated_bytes() + BUFFER_BYTES
+    assert len(card.pinned) <= MANY + 1
+    assert differences(loaded, tensors, dtype) == []
+
+
+def test_a_model_split_between_card_and_cpu_with_channels_last_cold_and_warm(checked_card, tmp_path):
+    tensors, cache = weights(dtype=torch.float32, count=3, shape=(90, 2001, 3, 3)), WarmCache(10**9)
+    path = write(tmp_path / "a.safetensors", tensors)
+    for source in ("disk", "ram"):
+        module = module_for(tensors, torch.float16, DEVICE).to(memory_format=torch.channels_last)
+        module.w1 = torch.nn.Parameter(torch.zeros(90, 2001, 3, 3, dtype=torch.float16))
+        assert load_into(module, path, cache=cache).source == source
+        assert differences(module, tensors, torch.float16) == []
+        assert module.w0.is_contiguous(memory_format=torch.channels_last)
+    assert checked_card.pageable_uploads == 0
+
+
+def test_an_empty_module_is_materialised_on_the_card(checked_card, tmp_path):
+    module = module_for(weights(), device="meta")
+    load_into(module, write(tmp_path / "a.safetensors", weights()), device=DEVICE)
+    assert {parameter.device for parameter in module.parameters()} == {DEVICE}
+    assert differences(module, weights()) == []
+
+
+def buffers_are_reused_safely(card, path, monkeypatch):
+    tensors = weights(count=16)  # More reads than the deepest ring has buffers.
+    return not differences(load_file(write(path, tensors), DEVICE), tensors)
+
+
+def earlier_kernels_see_the_old_weights(card, path, monkeypatch):
+    module = module_for(weights(count=1), device=DEVICE)
+    module.w0.data.add_(1)  # Still queued, as the end of an image may be.
+    load_into(module, write(path, weights(count=1)))
+    return not differences(module, weights(count=1))
+
+
+def no_upload_outlives_a_failed_load(card, path, monkeypatch):
+    monkeypatch.setattr(Entry, "store", lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        load_into(module_for(weights(), device=DEVICE), write(path, weights()), cache=WarmCache(10**9))
+    return not any(stream.pending for stream in card.side_streams)
+
+
+WAITS = {
+    "event before reuse": (stand_in.Event, "synchronize", buffers_are_reused_safely),
+    "side stream for earlier work": (stand_in.Stream, "wait_stream", earlier_kernels_see_the_old_weights),
+    "caller for side stream": (stand_in.Stream, "synchronize", no_upload_outlives_a_failed_load),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_each_wait_is_made(checked_card, tmp_path, monkeypatch, wait):
+    assert WAITS[wait][2](checked_card, tmp_path / "a.safetensors", monkeypatch)
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_removing_any_one_wait_is_noticed(checked_card, tmp_path, monkeypatch, wait):
+    owner, name, holds = WAITS[wait]
+    real = getattr(owner, name)
+    # The test's own downloads still wait, on the default stream.
+    monkeypatch.setattr(owner, name, lambda self, *args: real(self) if self is checked_card.default_stream else None)
+    assert not holds(checked_card, tmp_path / "a.safetensors", monkeypatch)
+
+
+def test_a_card_that_fails_the_self_check_gets_plain_copies_and_the_panel_says_so(card, tmp_path, monkeypatch):
+    monkeypatch.setattr(stand_in.Event, "synchronize", lambda self: None)
+    module = module_for(weights(), torch.float32, DEVICE)
+    report = load_into(module, write(tmp_path / "a.safetensors", weights()))
+    assert differences(module, weights(), torch.float32) == []
+    assert card.blocking_uploads == 6
+    assert "self-check of fast uploads failed" in report.notes[0]
+    assert "self-check of fast uploads failed" in Service().status().notices[0]
+
+
+def test_the_self_check_runs_once_and_leaves_the_seed_alone(card, tmp_path):
+    path, state = write(tmp_path / "a.safetensors", {"a": noise(4)}), torch.get_rng_state()
+    load_file(path, DEVICE)
+    card.reset_counts()
+    load_file(path, DEVICE)
+    assert card.uploaded == 8
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("kind", ["ZLUDA", "no streams"])
+def test_other_devices_get_one_blocking_copy_of_each_tensor(card, tmp_path, monkeypatch, kind):
+    if kind == "ZLUDA":
+        card.name = "AMD Radeon RX 6800 [ZLUDA]"
+    else:
+        monkeypatch.setattr(devices, "cuda_runtime", lambda device: None)
+    loaded = load_file(write(tmp_path / "a.safetensors", weights()), DEVICE, torch.bfloat16)
+    assert (card.blocking_uploads, card.side_streams, card.pinned) == (6, [], [])
+    assert differences(loaded, weights(), torch.bfloat16) == []
+
+
+def test_refused_pinning_is_slower_but_right(checked_card, tmp_path):
+    def refuse(nbytes):
+        raise RuntimeError("CUDA error: out of memory")
+
+    checked_card.pin = refuse
+    module = module_for(weights(), device=DEVICE)
+    report = load_into(module, write(tmp_path / "a.safetensors", weights()))
+    assert differences(module, weights()) == []
+    assert "refused pinned memory" in report.notes[0]

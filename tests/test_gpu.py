@@ -1,0 +1,46 @@
+"""The same promises on a real card: `python run.py test -m gpu`."""
+
+import pytest
+import torch
+from support.files import FLOATS, differences, module_for, noise, weights, write
+
+from warmload import WarmCache, load_file, load_into
+from warmload.loading.devices import default_device, route_to
+from warmload.units import MIB
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm card")]
+
+
+def test_the_self_check_passes():
+    route = route_to(default_device())
+    assert not route.failed_check, route.explanation
+
+
+@pytest.mark.parametrize("stored", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_card_casts_as_the_cpu_does(tmp_path, stored, dtype):
+    tensors = {"odd": noise(3, dtype=torch.uint8), "scalar": noise()} | weights(dtype=stored, count=20)
+    loaded = load_file(write(tmp_path / "a.safetensors", tensors, misalign=1), "cuda", dtype)
+    assert all(tensor.is_cuda for tensor in loaded.values())
+    assert differences(loaded, tensors, dtype) == []
+
+
+def test_switching_behind_a_busy_stream_in_place_and_in_little_vram(tmp_path):
+    models = [weights(seed, torch.float32, count=12, shape=(300, 2001, 3, 3)) for seed in range(2)]
+    paths = [write(tmp_path / f"{seed}.safetensors", tensors) for seed, tensors in enumerate(models)]
+    module, cache = module_for(models[0], torch.float16, "cuda").to(memory_format=torch.channels_last), WarmCache(10**9)
+    torch.cuda.reset_peak_memory_stats()
+    resident = torch.cuda.memory_allocated()
+    for seed, source in [(0, "disk"), (1, "disk"), (0, "ram"), (1, "ram")]:
+        torch.cuda._sleep(500_000_000)
+        module.w0.data.add_(1)
+        assert load_into(module, paths[seed], cache=cache).source == source
+        assert differences(module, models[seed], torch.float16) == []
+    assert torch.cuda.max_memory_allocated() - resident < 64 * MIB
+
+
+def test_an_empty_module_is_materialised_on_the_card(tmp_path):
+    module = module_for(weights(), device="meta")
+    load_into(module, write(tmp_path / "a.safetensors", weights()), device="cuda")
+    assert all(parameter.is_cuda for parameter in module.parameters())
+    assert differences(module, weights()) == []
