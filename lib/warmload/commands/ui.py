@@ -1,6 +1,7 @@
 """Serve the panel without a web UI, with a dropdown that loads onto the device."""
 
 import argparse
+import signal
 import socket
 import tempfile
 from contextlib import ExitStack
@@ -24,6 +25,8 @@ def run(options: argparse.Namespace) -> None:
         raise CommandError(f"{options.models} is not a folder.")
     device = usable_device(options.device)
     with ExitStack() as stack:
+        # Being terminated should clean up as Ctrl+C does.
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         listener = stack.enter_context(_listen(options.port))
         folder = options.models
         if folder is None:

@@ -1,0 +1,98 @@
+"""Starting the stand-in host, with or without the extension, as a web UI would."""
+
+import importlib
+import runpy
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from support.files import noise
+
+ROOT = Path(__file__).parents[2]
+_FOLDER = str(Path(__file__).parent / "stand_in_host")
+_PER_START = ("modules", "networks", "warmload.hosts.a1111")
+
+
+def checkpoint(seed, *, width=768, dtype=torch.float16, without=()):
+    shapes = {
+        "model.diffusion_model.conv": (8, 8, 3, 3),
+        "model.diffusion_model.attn2.to_k": (5000, width),
+        "model.diffusion_model.norm": (8,),
+        "first_stage_model.decoder.conv_in": (512, 512, 3, 3),
+        "cond_stage_model.text_model": (16, 16),
+    }
+    tensors = {}
+    for layer, shape in shapes.items():
+        tensors[f"{layer}.weight"] = noise(*shape, dtype=dtype, seed=seed)
+        tensors[f"{layer}.bias"] = noise(shape[0], dtype=dtype, seed=seed + 100)
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(without)}
+
+
+class Host:
+    """The host's modules are its attributes."""
+
+    def __getattr__(self, name):
+        return importlib.import_module(f"modules.{name}")
+
+    @property
+    def adapter(self):
+        return sys.modules["warmload.hosts.a1111.adapter"].ADAPTER
+
+    @property
+    def model(self):
+        return self.sd_models.model_data.sd_model
+
+    @property
+    def last_load(self):
+        return self.adapter.service.log.reports[0]
+
+    def run_scripts(self):
+        runpy.run_path(str(ROOT / "scripts" / "warmload_script.py"))
+        for callback in self.script_callbacks.settings:
+            callback()
+
+    def unload_scripts(self):
+        callbacks = self.script_callbacks
+        for callback in callbacks.unloaded:
+            callback()
+        for registered in (callbacks.settings, callbacks.tabs, callbacks.app_started, callbacks.unloaded):
+            registered.clear()
+
+    def set(self, **options):
+        self.shared.opts.data.update(options)
+        for name in options.keys() & self.shared.opts.labels.keys():
+            self.shared.opts.labels[name].onchange()
+
+    def select(self, name):
+        self.set(sd_model_checkpoint=name)
+        self.sd_models.reload_model_weights()
+
+    def draw(self, lora=None):
+        self.sd_models.reload_model_weights()
+        return self.processing.process_images_inner(SimpleNamespace(lora=lora))
+
+
+@contextmanager
+def start(folder, first, *, warmload=True, device=None, options=None, **flags):
+    """One at a time, since the host's modules are global."""
+    sys.path.insert(0, _FOLDER)
+    try:
+        host = Host()
+        sys.modules["networks"] = host.network
+        vars(host.shared.cmd_opts).update(flags)
+        host.devices.device = device or host.devices.cpu
+        host.set(sd_model_checkpoint=first, warmload_ram_budget="1", **options or {})
+        for path in folder.iterdir():
+            host.sd_models.CheckpointInfo(path)
+        if warmload:
+            host.run_scripts()
+        if first is not None:
+            host.sd_models.load_model()
+        yield host
+    finally:
+        sys.path.remove(_FOLDER)
+        for name in [name for name in sys.modules if name.startswith(_PER_START)]:
+            del sys.modules[name]

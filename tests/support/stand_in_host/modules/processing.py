@@ -1,0 +1,22 @@
+import hashlib
+
+from support.files import raw_bytes
+
+from modules import network, sd_models, shared
+
+
+class StableDiffusionProcessingTxt2Img:
+    cached_c, cached_uc, cached_hr_c, cached_hr_uc = [None], [None], [None], [None]
+
+
+def process_images_inner(p):
+    """The "image" is a digest of everything that a real one would depend on."""
+    model = sd_models.model_data.sd_model
+    model_hash = model.sd_model_hash
+    network.apply_lora(model, p.lora)
+    image = hashlib.sha256(model.used_config.encode())
+    for name, tensor in model.state_dict().items():
+        image.update(f"{name} {tensor.dtype} {tensor.device} {tensor.stride()}".encode() + raw_bytes(tensor))
+    if shared.opts.pad_cond_uncond:
+        image.update(model.cond_stage_model_empty_prompt)
+    return image.hexdigest(), model_hash

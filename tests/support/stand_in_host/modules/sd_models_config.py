@@ -1,0 +1,17 @@
+probes = []
+
+
+def find_checkpoint_config_near_filename(info):
+    return None
+
+
+def is_using_v_parameterization_for_sd2(state_dict):
+    probes.append(float(state_dict["model.diffusion_model.norm.weight"][0]))  # Needs real weights.
+    return probes[-1] < 0
+
+
+def find_checkpoint_config(state_dict, info):
+    key = state_dict.get("model.diffusion_model.attn2.to_k.weight")
+    if key is not None and key.shape[1] == 1024:
+        return "v2-v" if is_using_v_parameterization_for_sd2(state_dict) else "v2"
+    return "v1"

@@ -1,0 +1,3 @@
+class Timer:
+    def record(self, category):
+        pass

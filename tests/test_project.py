@@ -1,0 +1,55 @@
+"""The rules of the layout."""
+
+import ast
+import importlib.util
+import os
+import runpy
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from support.host import ROOT
+
+PACKAGE = ROOT / "lib" / "warmload"
+
+
+def imports_of(path):
+    package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("imported", "allowed"),
+    [
+        (("modules.", "launch."), {"hosts"}),
+        (("warmload.hosts.",), {"hosts", "commands"}),
+        (("warmload.ui.", "gradio.", "fastapi."), {"hosts", "ui"}),
+    ],
+)
+def test_imports_point_one_way(imported, allowed):
+    importers = {
+        path.relative_to(PACKAGE).parts[0]
+        for path in PACKAGE.rglob("*.py")
+        if any(f"{name}.".startswith(imported) for name in imports_of(path))
+    }
+    assert importers == allowed
+
+
+def test_the_library_imports_without_gradio_or_a_web_ui():
+    code = "import sys; sys.modules.update(gradio=None, fastapi=None, modules=None); import warmload.cli"
+    assert subprocess.call([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT / "lib")}) == 0
+
+
+@pytest.mark.parametrize(("has_watchdog", "commands"), [(True, []), (False, ["install --no-deps watchdog"])])
+def test_install_adds_only_what_is_missing(monkeypatch, has_watchdog, commands):
+    ran = []
+    monkeypatch.setitem(sys.modules, "launch", SimpleNamespace(run_pip=lambda command, purpose: ran.append(command)))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: has_watchdog or None)
+    runpy.run_path(str(ROOT / "install.py"))
+    assert ran == commands
