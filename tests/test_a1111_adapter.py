@@ -86,6 +86,7 @@ def test_peak_vram_exceeds_stock_by_one_buffer_at_most(models, card, name, setup
         with start(models, A, warmload=warmload, **SETUPS[setup]) as host:
             card.reset_counts()
             host.select(name)
+            assert (card.allocated_bytes() > 0) == ("medvram" not in setup)
             host.sd_models.send_model_to_trash(host.model)
             return card.peak_bytes
 

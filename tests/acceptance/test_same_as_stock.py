@@ -45,8 +45,8 @@ def test_going_back_reads_nothing(warm, checkpoints):
 
 
 def grid(names):
-    axes = {"x": [11, "", names], "y": [0, "", []], "z": [0, "", []]}  # 11 is "Checkpoint name".
-    return {"script_name": "x/y/z plot", "script_args": [*sum(axes.values(), []), False, True, *[False] * 5, 0, False]}
+    axes = [11, "", names, 0, "", [], 0, "", []]  # 11 is "Checkpoint name".
+    return {"script_name": "x/y/z plot", "script_args": [*axes, False, True, *[False] * 5, 0, False]}
 
 
 WAYS_TO_SWITCH = {

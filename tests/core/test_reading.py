@@ -2,6 +2,7 @@ import errno
 import os
 import random
 import threading
+from itertools import pairwise
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from warmload import CheckpointError, WarmCache, load_file, load_into
 from warmload.loading import files, sources
 from warmload.loading.pacing import FEW, Pacer
 from warmload.loading.plan import BUFFER_BYTES, SPAN_BYTES, pack, plan_spans
+from warmload.loading.transfer import Transfer
 
 
 def force_pace(monkeypatch, depth, direct=False):
@@ -47,7 +49,7 @@ def test_a_plan_covers_each_wanted_byte_once_and_in_order(seed):
     wanted = [t._replace(start=t.start + shift, end=t.end + shift) for t in layout.values() if chance.random() < 0.7]
     spans = plan_spans(chance.sample(wanted, len(wanted)), bridge_bytes=chance.choice([0, 10**6]))
 
-    assert all(earlier.end <= later.start for earlier, later in zip(spans, spans[1:], strict=False))
+    assert all(earlier.end <= later.start for earlier, later in pairwise(spans))
     reached = {tensor.name: tensor.start for tensor in wanted}
     for span in spans:
         assert span.nbytes + 2 * 4096 <= BUFFER_BYTES
@@ -64,7 +66,7 @@ def test_small_tensors_are_read_in_large_requests_in_file_order(tmp_path, monkey
     module = module_for(dict(reversed(tensors.items())))
     load_into(module, write(tmp_path / "a.safetensors", tensors))
     assert len(reads) == 3
-    assert all(offset + length == after[0] for (offset, length, _), after in zip(reads, reads[1:], strict=False))
+    assert all(offset + length == after[0] for (offset, length, _), after in pairwise(reads))
 
 
 @pytest.mark.parametrize("depth", [1, FEW, 16])
@@ -114,8 +116,6 @@ def test_a_file_being_read_can_be_renamed_and_deleted(tmp_path):
 
 
 def test_the_next_read_does_not_wait_for_the_last_delivery(tmp_path, monkeypatch):
-    from warmload.loading.transfer import Transfer
-
     second_read, write_span, overlapped = threading.Event(), Transfer.write, []
 
     def read_at(file, path, offset, into):

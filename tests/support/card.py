@@ -158,9 +158,8 @@ class Card:
     def _wrap(self, values, is_view=False):
         if not isinstance(values, torch.Tensor):
             return values
-        tensor = torch.Tensor._make_wrapper_subclass(
-            CardTensor, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=DEVICE
-        )
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
+        tensor = torch.Tensor._make_wrapper_subclass(CardTensor, tuple(values.shape), device=DEVICE, **layout)
         storage = tensor.untyped_storage()  # `parameter.data = ...` carries this along, but no attribute.
         with self.lock:
             self._values[storage._cdata] = (StorageWeakRef(storage), values)

@@ -1,0 +1,125 @@
+"""Holds whole switches in A1111 to their bars, timed through its API. Both hosts run on this machine.
+
+python benchmarks/switches.py STOCK_URL WARMLOAD_URL FIRST SECOND [--hdd NAME ...]
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+from bars import Bar, PeakMemory, report
+
+from warmload.bench.baselines import PlainRead, drop_from_system_cache
+from warmload.units import MIB
+
+
+class Host:
+    def __init__(self, url: str) -> None:
+        self._client = httpx.Client(base_url=url, timeout=1800, trust_env=False)
+
+    def set(self, **options: str) -> float:
+        began = time.perf_counter()
+        self._client.post("/sdapi/v1/options", json=options).raise_for_status()
+        return time.perf_counter() - began
+
+    def switch(self, name: str, source: str | None = None) -> float:
+        """The host answers "success" whatever happened, so the outcome is checked."""
+        seconds = self.set(sd_model_checkpoint=name)
+        if not self._get("/sdapi/v1/options")["sd_model_checkpoint"].startswith(name):
+            sys.exit(f"{name} did not load.")
+        if source is not None and self._get("/warmload/v1/loads")[0]["source"] != source:
+            sys.exit(f"{name} did not come from {source}. Is there RAM for two warm checkpoints?")
+        return seconds
+
+    def entry(self, name: str) -> dict[str, Any]:
+        return next(model for model in self._get("/sdapi/v1/sd-models") if model["title"].startswith(name))
+
+    def wait_for_hash(self, name: str) -> None:
+        while self.entry(name)["sha256"] is None:
+            time.sleep(0.2)
+
+    @property
+    def pid(self) -> int | None:
+        port = self._client.base_url.port
+        return next(
+            c.pid for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr and c.laddr.port == port
+        )
+
+    def _get(self, path: str) -> Any:
+        return self._client.get(path).raise_for_status().json()
+
+
+def cached_switches(stock: Host, warm: Host, names: list[str], runs: int) -> Iterator[Bar]:
+    for name in names:
+        stock.switch(name)
+        warm.switch(name)
+        warm.wait_for_hash(name)
+    one_model = f"{Path(warm.entry(names[0])['filename']).stat().st_size * 1.5 / 1e9}"
+    for case, budget, source, limit in (
+        ("Cached by the system", "0", "disk", 1.2),
+        ("Cached by the system, filling the cache", one_model, "disk", None),
+        ("Warm", "1000", "ram", 1.0),
+    ):
+        warm.set(warmload_ram_budget=budget)
+        ours, theirs = [], []
+        for turn in range(-len(names), runs + runs % 2):
+            name = names[turn % 2]
+            PlainRead(Path(warm.entry(name)["filename"]), 1, direct=False)()
+            seconds = stock.switch(name), warm.switch(name, source if turn >= 0 else None)
+            if turn >= 0:
+                theirs.append(seconds[0])
+                ours.append(seconds[1])
+        yield Bar(case, ours, "stock, file cached", theirs, limit)
+
+
+def first_switches(stock: Host, warm: Host, names: list[str]) -> Iterator[Bar]:
+    def cold(host: Host, name: str) -> float:
+        if host.entry(name)["sha256"] is not None:
+            sys.exit(f"A host already knows the hash of {name}. Give it a name that it has never loaded.")
+        drop_from_system_cache(Path(host.entry(name)["filename"]))
+        return host.switch(name)
+
+    warm.set(warmload_ram_budget="0")  # So that the next loads fill a cache, and its growth is known.
+    warm.set(warmload_ram_budget="1000")
+    ours, plain, extra = [], [], 0
+    for name in names:
+        path = Path(warm.entry(name)["filename"])
+        drop_from_system_cache(path)
+        began = time.perf_counter()
+        PlainRead(path, 1, direct=False)()
+        plain.append(time.perf_counter() - began)
+        with PeakMemory(warm.pid) as peak:
+            ours.append(cold(warm, name))
+            warm.wait_for_hash(name)
+        extra = max(extra, peak.growth - path.stat().st_size)
+    yield Bar("Hard disk, hash unknown", ours, "plain read", plain, 1.15)
+    yield Bar("The same, against stock", ours, "stock", [cold(stock, names[0])], None)
+    print(f"RAM beyond the model and the cache: {extra / MIB:.0f} MiB (bar: 512)")
+    if extra > 512 * MIB:
+        sys.exit("The memory bar is missed.")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("stock", type=Host)
+    parser.add_argument("warmload", type=Host)
+    parser.add_argument("names", nargs=2, help="two fp16 checkpoints of one architecture, as the hosts list them")
+    parser.add_argument("--hdd", nargs="+", help="more of them, on a hard disk, that neither host has hashed")
+    parser.add_argument("--runs", type=int, default=16)
+    options = parser.parse_args()
+    try:
+        missed = report(cached_switches(options.stock, options.warmload, options.names, options.runs))
+        if options.hdd:
+            missed |= report(first_switches(options.stock, options.warmload, options.hdd))
+    finally:
+        options.warmload.set(warmload_ram_budget="Automatic")
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
