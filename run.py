@@ -8,6 +8,8 @@ A Python that already has the packages, such as a web UI's own, is used as it is
 left alone, and the packages go into .venv.
 """
 
+from __future__ import annotations
+
 import os
 import subprocess
 import sys
@@ -39,6 +41,8 @@ def python_for(extra: str | None) -> str:
 
 
 def main(arguments: list[str]) -> int:
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit("Warmload needs Python 3.10 or newer.")
     if not arguments:
         sys.exit(__doc__)
     command, *rest = arguments

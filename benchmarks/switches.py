@@ -12,8 +12,8 @@ from typing import Any
 
 import httpx
 import psutil
-from bars import Bar, PeakMemory, report
 
+from bars import Bar, PeakMemory, report
 from warmload.bench.baselines import PlainRead, drop_from_system_cache
 from warmload.units import MIB
 
@@ -36,7 +36,7 @@ class Host:
             sys.exit(f"{name} did not come from {source}. Is there RAM for two warm checkpoints?")
         return seconds
 
-    def entry(self, name: str) -> dict[str, Any]:
+    def entry(self, name: str) -> Any:
         return next(model for model in self._get("/sdapi/v1/sd-models") if model["title"].startswith(name))
 
     def wait_for_hash(self, name: str) -> None:

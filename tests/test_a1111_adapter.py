@@ -1,7 +1,9 @@
 """The adapter in the stand-in host. tests/acceptance does the same in a real one."""
 
+import gc
 import hashlib
 import shutil
+import threading
 
 import pytest
 import torch
@@ -37,6 +39,15 @@ def models(tmp_path_factory):
     (folder / "cut.safetensors").write_bytes((folder / B).read_bytes()[:-1000])
     (folder / "garbage.ckpt").write_bytes(b"garbage")
     return folder
+
+
+@pytest.fixture
+def no_collector():
+    """In a real host's large heap, a cycle holds its VRAM for minutes."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def fresh_stock_image(models, name, lora=None, **setup):
@@ -81,11 +92,13 @@ def test_an_external_vae_is_used_and_its_backup_stays_out_of_vram(models, card):
 
 @pytest.mark.parametrize("setup", ["card", "card, fp8", "card, medvram"])
 @pytest.mark.parametrize("name", [B, FULL, SD2])
-def test_peak_vram_exceeds_stock_by_one_buffer_at_most(models, card, name, setup):
+def test_peak_vram_exceeds_stock_by_one_buffer_at_most(models, card, no_collector, name, setup):
     def peak(warmload):
         with start(models, A, warmload=warmload, **SETUPS[setup]) as host:
+            held_by_an_extension = list(host.model.parameters())
             card.reset_counts()
             host.select(name)
+            del held_by_an_extension
             assert (card.allocated_bytes() > 0) == ("medvram" not in setup)
             host.sd_models.send_model_to_trash(host.model)
             return card.peak_bytes
@@ -119,6 +132,34 @@ def test_ema_weights_are_read_only_for_the_hash(models):
         assert host.last_load.bytes_read < (models / FULL).stat().st_size - 6_000_000
         host.draw()
         assert host.shared.opts.sd_checkpoint_hash == hashlib.sha256((models / FULL).read_bytes()).hexdigest()
+
+
+def test_a_hash_that_ends_while_the_model_is_off_the_hosts_list_still_labels_it(models):
+    with start(models, A) as host:
+        host.script_callbacks.model_loaded.append(lambda model: host.adapter._hashes.wait_for(str(models / FULL)))
+        host.select(FULL)
+        assert host.draw()[1] == hashlib.sha256((models / FULL).read_bytes()).hexdigest()[:10]
+
+
+def test_a_vae_that_was_widened_after_nans_is_not_handed_on(models):
+    expected = fresh_stock_image(models, FULL)
+    with start(models, A) as host:
+        host.devices.dtype_vae = torch.float32
+        host.model.first_stage_model.float()
+        host.select(FULL)
+        assert host.draw() == expected
+
+
+def test_two_threads_that_both_want_the_first_model_load_it_once(models):
+    with start(models, None) as host:
+        host.set(sd_model_checkpoint=A)
+        second = threading.Thread(target=host.sd_models.load_model)
+        with host.adapter._one_switch_at_a_time:
+            second.start()
+            second.join(0.2)
+            first = host.sd_models.load_model()
+        second.join()
+        assert host.model is first
 
 
 def test_no_hashing_is_respected(models):
@@ -158,7 +199,7 @@ def test_a_bad_file_is_refused_and_the_previous_model_stays(models, name, cause)
 
 
 @pytest.mark.parametrize("name", [B, SD2])
-def test_a_read_error_in_mid_load_restores_the_previous_model(models, monkeypatch, name):
+def test_a_read_error_in_mid_load_restores_the_previous_model(models, card, no_collector, monkeypatch, name):
     real = sources.read_at
 
     def read_at(file, path, offset, *args, **kwargs):
@@ -166,11 +207,17 @@ def test_a_read_error_in_mid_load_restores_the_previous_model(models, monkeypatc
             raise OSError("The network name is no longer available")
         real(file, path, offset, *args, **kwargs)
 
-    with start(models, A) as host:
+    with start(models, SD2, device=DEVICE) as host:
+        larger_model = card.allocated_bytes()
+        host.select(A)
+        host.adapter.service.cache.clear()
+        host.select(ODD)
         before = host.draw(0.5)
         monkeypatch.setattr(sources, "read_at", read_at)
+        card.reset_counts()
         with pytest.raises(CheckpointError, match="no longer available"):
             host.select(name)
+        assert card.peak_bytes <= larger_model + BUFFER_BYTES
         assert host.draw(0.5) == before
 
 

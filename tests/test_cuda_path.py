@@ -6,10 +6,11 @@ from support import card as stand_in
 from support.card import DEVICE
 from support.files import FLOATS, differences, module_for, noise, weights, write
 
-from warmload import WarmCache, load_file, load_into
+from warmload import WarmCache, load, load_file, load_into
 from warmload.cache.entry import Entry
 from warmload.hosts.service import Service
-from warmload.loading import devices
+from warmload.loading import cuda, devices
+from warmload.loading.memory import allocate
 from warmload.loading.pacing import MANY
 from warmload.loading.plan import BUFFER_BYTES
 
@@ -31,7 +32,6 @@ def test_bytes_cross_the_bus_once_from_pinned_memory_and_are_cast_on_the_card(ch
     assert card.uploaded == sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
     assert (card.blocking_uploads, card.pageable_uploads, card.casts_on_cpu, card.downloaded) == (0, 0, 0, 0)
     assert card.peak_bytes <= card.allocated_bytes() + BUFFER_BYTES
-    assert len(card.pinned) <= MANY + 1
     assert differences(loaded, tensors, dtype) == []
 
 
@@ -54,9 +54,21 @@ def test_an_empty_module_is_materialised_on_the_card(checked_card, tmp_path):
     assert differences(module, weights()) == []
 
 
+def test_a_caller_in_inference_mode_can_cast_into_an_ordinary_module(tmp_path, monkeypatch):
+    # The stand-in's own tensors do not work in that mode, so its streams write to the CPU here.
+    monkeypatch.setattr(load, "make_writer", lambda device: cuda.CudaWriter(device, stand_in.Card()))
+    monkeypatch.setattr(cuda, "pinned_bytes", allocate)
+    module = module_for(weights(count=1), torch.float32)
+    with torch.inference_mode():
+        load_into(module, write(tmp_path / "a.safetensors", weights(count=1)))
+    assert differences(module, weights(count=1), torch.float32) == []
+
+
 def buffers_are_reused_safely(card, path, monkeypatch):
     tensors = weights(count=16)  # More reads than the deepest ring has buffers.
-    return not differences(load_file(write(path, tensors), DEVICE), tensors)
+    loaded = load_file(write(path, tensors), DEVICE)
+    assert len(card.pinned) <= MANY + 1
+    return not differences(loaded, tensors)
 
 
 def earlier_kernels_see_the_old_weights(card, path, monkeypatch):

@@ -34,13 +34,18 @@ def test_switching_loads_the_file_and_a_bad_one_changes_nothing(tmp_path):
     write(tmp_path / "a.safetensors", first | {"model_ema.w0": noise(5)})
     write(tmp_path / "b.safetensors", second)
     (tmp_path / "bad.safetensors").write_text("<html>")
+    write(tmp_path / "lora.safetensors", {"lora_unet_a.lora_up.weight": noise(2)})
     host = StandaloneHost(tmp_path, torch.device("cpu"), torch.float32)
     host.service.chosen_budget_bytes = 10**8
     for name, tensors, source in [("a", first, "disk"), ("b", second, "disk"), ("a", first, "ram")]:
         host.switch(f"{name}.safetensors")
         assert differences(host.tensors, tensors, torch.float32) == []
         assert host.service.log.reports[0].source == source
-    for name, cause in [("bad.safetensors", "web page"), (str(tmp_path / "b.safetensors"), "not in the models folder")]:
+    for name, cause in [
+        ("bad.safetensors", "web page"),
+        ("lora.safetensors", "is a LoRA"),
+        (str(tmp_path / "b.safetensors"), "not in the models folder"),
+    ]:
         with pytest.raises(CheckpointError, match=cause):
             host.switch(name)
         assert (host.active, differences(host.tensors, first, torch.float32)) == ("a.safetensors", [])
@@ -75,15 +80,13 @@ def test_the_dropdown_and_the_panel_in_a_browser(tmp_path):
     with serving(tmp_path, "--models", str(models)) as url, open_page(url) as page:
         page.get_by_text("No loads yet").wait_for()
         newest = page.locator(".warmload-load").first
-        for name, badge in [
-            (markup, "Disk"),
-            ("plain.safetensors", "Disk"),
-            (markup, "RAM"),
-            ("cut.safetensors", "Failed"),
-        ]:
+        for name in (markup, "plain.safetensors", markup, "cut.safetensors"):
             choose(page, DROPDOWN, name)
             newest.get_by_text(name, exact=True).wait_for()
-            assert newest.locator(".warmload-badge").inner_text() == badge
+            load = httpx.get(f"{url}/warmload/v1/loads", trust_env=False).json()[0]
+            assert newest.locator(".warmload-badge").inner_text().lower() == (
+                "failed" if load["error"] else load["source"]
+            )
         assert "truncated" in newest.inner_text()
         assert page.locator("#warmload_panel img").count() == 0
         page.wait_for_function(f"name => document.querySelector('{DROPDOWN} input').value == name", arg=markup)

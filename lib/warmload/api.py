@@ -9,7 +9,7 @@ from .checkpoint.dtypes import parse_dtype
 from .checkpoint.errors import CheckpointError
 from .checkpoint.identity import FileIdentity, PathLike
 from .load import Load
-from .loading.slots import Slot, require_fit, slots_of
+from .loading.slots import Slot, cut_ties, require_fit, retie, slots_of
 from .timing.recorder import Recorder
 from .timing.report import LoadReport
 
@@ -41,7 +41,8 @@ def load_into(
     the module ends up as `module.to(device, dtype)` would leave it. Tensors that the file lacks
     keep their values, and are listed in the report's `missing`.
 
-    A file that is damaged or does not fit is refused before the module is touched.
+    A file that is damaged or does not fit is refused before the module is touched. After an
+    error in mid-read, the module's values are undefined until it is loaded again.
     """
     file = FileIdentity.of(path)
     recorder = Recorder(file.path.name)
@@ -58,6 +59,7 @@ def load_module(
     matches = _match(module, slots, load)
     require_fit(load.file.path.name, load.header.shapes, {n: tuple(s.tensor.shape) for n, s in matches.items()})
 
+    ties = cut_ties(slots)
     destinations = {}
     for name, slot in matches.items():
         placement = _placement(slot.tensor, target, precision)
@@ -71,6 +73,8 @@ def load_module(
     for name, slot in matches.items():
         if slot.tensor.is_meta:
             slot.assign(destinations[name])
+    for group in ties:
+        retie(group)
 
     recorder.missing = _settle_the_rest(module, slots, list(matches.values()))
     if target is not None or precision is not None:
@@ -102,16 +106,19 @@ def _placement(
 
 
 def _settle_the_rest(module: nn.Module, slots: list[Slot], loaded: list[Slot]) -> tuple[str, ...]:
-    """Restores ties that building on the meta device cut, and names what is still not loaded."""
+    """Lets a transformers model tie what is still empty, and names what is not loaded."""
     tie_weights = getattr(module, "tie_weights", None)
     if callable(tie_weights) and any(slot.tensor.is_meta for slot in slots):
         tie_weights()
         for slot in loaded:  # A tie must not displace what the file gave.
-            for table, attribute in slot.places:
-                table[attribute] = slot.tensor
-        slots = slots_of(module)
+            slot.put(slot.tensor)
     filled = {id(slot.tensor) for slot in loaded}
-    return tuple(slot.names[0] for slot in slots if id(slot.tensor) not in filled)
+    saved = {name for slot in slots for name in slot.names}
+    return tuple(
+        slot.names[0]
+        for slot in slots_of(module, unsaved_buffers=True)
+        if id(slot.tensor) not in filled and (slot.tensor.is_meta or not saved.isdisjoint(slot.names))
+    )
 
 
 def _convert_the_rest(module: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> None:

@@ -79,6 +79,10 @@ class Load:
             self._tensors = tensors
         return {name: self._tensors[name] for name in names}
 
+    def forget_tensors(self) -> None:
+        """Frees what was read into RAM, when `fill` will not follow."""
+        self._tensors = None
+
     def read_ahead(self) -> None:
         """Reads the whole file in order, so that another reader finds it in the system's cache."""
         self._read(plan_raw_spans(0, self.file.size), Transfer({}, make_writer), {}, allow_direct=False)

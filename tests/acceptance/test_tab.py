@@ -7,6 +7,7 @@ DROPDOWN = "#setting_sd_model_checkpoint"
 
 
 def test_the_dropdown_switches_and_the_tab_shows_it(warm, checkpoints):
+    warm.select(checkpoints[1])
     warm.select(checkpoints[0])
     with open_page(warm.url) as page:
         page.locator("#tabs > .tab-nav button", has_text="Warmload").click()
@@ -14,7 +15,7 @@ def test_the_dropdown_switches_and_the_tab_shows_it(warm, checkpoints):
         newest.get_by_text(checkpoints[0], exact=True).wait_for()
         choose(page, DROPDOWN, checkpoints[1])
         newest.get_by_text(checkpoints[1], exact=True).wait_for()
-        assert "Identify the architecture" in newest.inner_text()
+        assert "Check the header" in newest.inner_text()
     assert warm.option("sd_model_checkpoint").startswith(checkpoints[1])
 
 

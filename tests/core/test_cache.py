@@ -1,3 +1,5 @@
+import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -6,7 +8,9 @@ import torch
 from support.files import differences, module_for, noise, replace_with_older, weights, write
 
 from warmload import WarmCache, load, load_into
-from warmload.cache import warm
+from warmload.cache import entry, warm
+from warmload.checkpoint.identity import FileIdentity
+from warmload.loading.plan import SPAN_BYTES
 
 SIZE = 2 * 64 * 64 * 2
 
@@ -117,6 +121,37 @@ def test_tensors_lie_across_blocks_and_eviction_returns_the_memory(tmp_path):
     held, before = cache.held_bytes, psutil.Process().memory_info().rss
     cache.budget_bytes = 0
     assert before - psutil.Process().memory_info().rss > 0.9 * held
+
+
+def test_evicted_blocks_are_reused_without_mixing(tmp_path, monkeypatch):
+    for module in (warm, entry):
+        monkeypatch.setattr(module, "BLOCK_BYTES", SPAN_BYTES)
+    allocate, allocated = warm.allocate, []
+    monkeypatch.setattr(warm, "allocate", lambda nbytes: allocated.append(nbytes) or allocate(nbytes))
+    cache, module = WarmCache(30 * 10**6), module_for(weights())
+    for seed in (1, 2):
+        path = write(tmp_path / f"{seed}.safetensors", weights(seed))
+        assert [load_into(module, path, cache=cache).source for _ in range(2)] == ["disk", "ram"]
+        assert differences(module, weights(seed)) == []
+    assert allocated.count(SPAN_BYTES) == 7
+
+
+def test_an_entry_in_use_outlives_a_lowered_budget(paths):
+    cache = WarmCache(SIZE)
+    sources(cache, paths, [0])
+    with cache.borrowing(FileIdentity.of(paths[0]), {"w0": torch.float16}) as borrowed:
+        cache.budget_bytes = 0
+        assert borrowed.blocks
+    assert cache.held_bytes == 0
+
+
+def test_a_replacement_with_the_same_size_and_date_is_noticed(paths):
+    cache, status = WarmCache(SIZE), paths[0].stat()
+    sources(cache, paths, [0])
+    time.sleep(0.02)  # Longer than a tick of the file system's clock.
+    os.replace(paths[1], paths[0])
+    os.utime(paths[0], ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert load_into(module_for(small()), paths[0], cache=cache).source == "disk"
 
 
 def test_a_negative_budget_is_refused():

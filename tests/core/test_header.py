@@ -70,6 +70,11 @@ def test_a_damaged_header_is_explained(tmp_path, header, cause):
         load_file(write_raw(tmp_path / "a.safetensors", header, bytes(8)))
 
 
+def test_metadata_may_repeat_a_key(tmp_path):
+    path = write_raw(tmp_path / "a.safetensors", b'{"__metadata__": {"a": "1", "a": "2"}}')
+    assert read_header(FileIdentity.of(path)).metadata == {"a": "2"}
+
+
 def test_a_truncated_file_says_how_much_is_missing(tmp_path):
     path = write(tmp_path / "a.safetensors", {"a": noise(10_000)})
     path.write_bytes(path.read_bytes()[:-3000])

@@ -1,8 +1,11 @@
 import random
+import time
+from contextlib import nullcontext
 
 import pytest
 import safetensors.torch
 import torch
+from accelerate import init_empty_weights
 from support.files import CODES, FLOATS, differences, module_for, noise, weights, write
 from torch import nn
 
@@ -67,7 +70,9 @@ def test_weights_are_overwritten_in_place(tmp_path):
     tensors = weights()
     module = module_for(tensors)
     before = [(id(parameter), parameter.data_ptr()) for parameter in module.parameters()]
-    report = load_into(module, write(tmp_path / "a.safetensors", tensors))
+    path, began = write(tmp_path / "a.safetensors", tensors), time.perf_counter()
+    report = load_into(module, path)
+    assert 0 < report.seconds <= time.perf_counter() - began
     assert [(id(parameter), parameter.data_ptr()) for parameter in module.parameters()] == before
     assert differences(module, tensors) == []
     assert sum(phase.seconds for phase in report.phases) == pytest.approx(report.seconds)
@@ -95,25 +100,43 @@ def tied_pair():
     return module
 
 
-@pytest.mark.parametrize("stored_name", ["0.weight", "1.weight"])
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_tied_weights_stay_tied(tmp_path, stored_name, device):
-    with torch.device(device):
+@pytest.mark.parametrize("stored_names", [["0.weight"], ["1.weight"], ["0.weight", "1.weight"]], ids="+".join)
+@pytest.mark.parametrize(
+    "building", [nullcontext, lambda: torch.device("meta"), init_empty_weights], ids=["cpu", "meta", "empty"]
+)
+def test_tied_weights_stay_tied(tmp_path, stored_names, building):
+    with building():
         module = tied_pair()
-    report = load_into(module, write(tmp_path / "a.safetensors", {stored_name: noise(4, 4)}))
+    report = load_into(module, write(tmp_path / "a.safetensors", dict.fromkeys(stored_names, noise(4, 4))))
     assert module[0].weight is module[1].weight
     assert torch.equal(module[0].weight, noise(4, 4).float())
     assert report.missing == ()
 
 
-def test_a_module_built_empty_is_materialised(tmp_path):
-    accelerate = pytest.importorskip("accelerate")
+def test_a_transformers_model_ties_its_head_and_an_empty_buffer_is_reported(tmp_path):
+    class Model(nn.Module):
+        base_model_prefix = "body"
 
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = nn.Embedding(4, 4), nn.Linear(4, 4, bias=False)
+            self.register_buffer("positions", torch.zeros(4), persistent=False)
+
+        def tie_weights(self):
+            self.head.weight = self.body.weight
+
+    with torch.device("meta"):
+        model = Model()
+    assert load_into(model, write(tmp_path / "a.safetensors", {"weight": noise(4, 4)})).missing == ("positions",)
+    assert torch.equal(model.head.weight, noise(4, 4).float())
+
+
+def test_a_module_built_empty_is_materialised(tmp_path):
     def build():
         return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
 
     original = build()
-    with accelerate.init_empty_weights():
+    with init_empty_weights():
         module = build()
     module[0].weight.requires_grad_(False)
     load_into(module, write(tmp_path / "a.safetensors", original.state_dict()), dtype=torch.bfloat16)

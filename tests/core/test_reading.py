@@ -1,7 +1,10 @@
 import errno
 import os
 import random
+import signal
+import sys
 import threading
+import time
 from itertools import pairwise
 
 import pytest
@@ -134,12 +137,16 @@ def test_the_next_read_does_not_wait_for_the_last_delivery(tmp_path, monkeypatch
     assert overlapped == [True, True]
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("error", "Input/output error"), ("cut", "changed while")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("error", "Input/output error"), ("cut", "changed while"), ("overwritten", "changed while")]
+)
 def test_a_fault_in_mid_read_is_explained_and_nothing_is_cached(tmp_path, monkeypatch, fault, cause):
     def read_at(file, path, offset, into, at_least=None):
         if offset > 2 * SPAN_BYTES and fault == "error":
             raise OSError(errno.EIO, "Input/output error")
-        if offset > 2 * SPAN_BYTES:
+        if offset > 2 * SPAN_BYTES and fault == "overwritten":
+            os.utime(path, (1, 1))
+        elif offset > 2 * SPAN_BYTES:
             os.truncate(path, offset)
         files.read_at(file, path, offset, into, at_least)
 
@@ -149,3 +156,21 @@ def test_a_fault_in_mid_read_is_explained_and_nothing_is_cached(tmp_path, monkey
     with pytest.raises(CheckpointError, match=cause):
         load_into(module_for(weights()), write(tmp_path / "a.safetensors", weights()), cache=cache)
     assert cache.held_bytes == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+def test_ctrl_c_returns_only_when_no_reader_is_left(tmp_path, monkeypatch):
+    steps = []
+
+    def read_at(*args):
+        time.sleep(0.05)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.2)
+        steps.append("read")
+
+    monkeypatch.setattr(sources, "read_at", read_at)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    with pytest.raises(KeyboardInterrupt):
+        load_file(write(tmp_path / "a.safetensors", {"a": noise(4)}))
+    signal.signal(signal.SIGINT, previous)
+    assert steps == ["read"]

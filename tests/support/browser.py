@@ -1,6 +1,7 @@
 """Headless Chromium, for the tests of the panel."""
 
 import os
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -27,4 +28,4 @@ def open_page(url):
 
 def choose(page, dropdown, name):
     page.locator(f"{dropdown} input").click()
-    page.locator(f"{dropdown} [role=option]", has_text=name).first.click()
+    page.locator(f"{dropdown} li", has_text=re.compile(rf"^[\s✓]*{re.escape(name)}")).first.click()

@@ -84,6 +84,7 @@ def start(folder, first, *, warmload=True, device=None, options=None, **flags):
         sys.modules["networks"] = host.network
         vars(host.shared.cmd_opts).update(flags)
         host.devices.device = device or host.devices.cpu
+        host.devices.dtype_vae = torch.float32 if flags.keys() & {"no_half", "no_half_vae"} else torch.float16
         host.set(sd_model_checkpoint=first, warmload_ram_budget="1", **options or {})
         for path in folder.iterdir():
             host.sd_models.CheckpointInfo(path)

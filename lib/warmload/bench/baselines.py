@@ -63,6 +63,14 @@ def copy_tensors(sources: Mapping[str, Tensor], destinations: Mapping[str, Tenso
         destination.copy_(sources[name], non_blocking=destination.is_cuda and sources[name].is_pinned())
 
 
+def safetensors_refusal(path: Path) -> str | None:
+    try:
+        safetensors.safe_open(path, "pt")  # type: ignore[no-untyped-call]
+    except safetensors.SafetensorError as error:
+        return str(error)
+    return None
+
+
 def load_with_safetensors(path: Path, destinations: Mapping[str, Tensor]) -> None:
     """What a stock web UI does: map the file, then copy each tensor into the model."""
     copy_tensors(safetensors.torch.load_file(path), destinations)

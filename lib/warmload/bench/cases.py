@@ -18,6 +18,7 @@ from ..cache.warm import WarmCache
 from ..checkpoint.header import read_header
 from ..checkpoint.identity import FileIdentity
 from ..load import Load
+from ..loading.devices import make_writer
 from ..loading.memory import as_memoryview, flat_bytes
 from ..timing.recorder import Recorder
 from . import baselines
@@ -60,6 +61,10 @@ class Benchmark:
         stored = read_header(self.file).tensors
         self.tensors = {name: tensor.empty(device, dtype) for name, tensor in stored.items()}
         self._checksum: int | None = None
+        if refusal := baselines.safetensors_refusal(path):
+            self.skipped.append(f"safetensors: it refuses this file ({refusal})")
+        self._safetensors_reads_it = refusal is None
+        make_writer(device)  # The self-check is no part of a timed load.
 
     def cases(self, state: str) -> list[Case]:
         path = self.file.path
@@ -71,10 +76,9 @@ class Benchmark:
         reads = [(1, False), (4, False)]
         if state == COLD and baselines.supports_direct_reads(path):
             reads.append((4, True))
-        cases = [
-            Case(state, WARMLOAD, partial(self._load, None)),
-            Case(state, SAFETENSORS, partial(baselines.load_with_safetensors, path, self.tensors)),
-        ]
+        cases = [Case(state, WARMLOAD, partial(self._load, None))]
+        if self._safetensors_reads_it:
+            cases.append(Case(state, SAFETENSORS, partial(baselines.load_with_safetensors, path, self.tensors)))
         if self._ram_holds(1):
             cases.append(Case(state, WARMLOAD_FILLING, lambda: self._load(WarmCache(self._nbytes))))
         return cases + [

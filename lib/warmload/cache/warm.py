@@ -83,7 +83,9 @@ class WarmCache:
         admitted = entry if self._admit(entry) else None
         try:
             yield admitted
-            entry.usable = True
+            with self._lock:
+                self._supersede(entry)  # Another thread may have loaded the same file meanwhile.
+                entry.usable = True
         finally:
             self._release(admitted)
 
@@ -91,9 +93,7 @@ class WarmCache:
         with self._lock:
             if entry.nbytes + sum(other.nbytes for other in self._entries if other.users) > self._budget_bytes:
                 return False
-            for other in self._entries:
-                if other.file == entry.file and entry.serves({name: t.dtype for name, t in other.layout.items()}):
-                    other.usable = False
+            self._supersede(entry)
             # Touching fresh memory costs more than copying into it, so evicted blocks are reused.
             spare = [block for block in self._make_room(entry.nbytes) if block.numel() == BLOCK_BYTES]
             try:
@@ -106,6 +106,11 @@ class WarmCache:
             entry.users = 1
             self._entries.append(entry)
             return True
+
+    def _supersede(self, entry: Entry) -> None:
+        for other in self._entries:
+            if other.file == entry.file and entry.serves({name: t.dtype for name, t in other.layout.items()}):
+                other.usable = False
 
     def _release(self, entry: Entry | None) -> None:
         if entry is not None:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .errors import CheckpointError
+
 Shapes = Mapping[str, tuple[int, ...]]
 
 CHECKPOINT = "checkpoint"
@@ -58,6 +60,11 @@ def identify(shapes: Shapes) -> Contents:
     if _has(shapes, ("double_blocks.", "joint_blocks.", "input_blocks.", "down_blocks.")):
         return Contents("bare diffusion model", _architecture(shapes))
     return Contents(UNKNOWN)
+
+
+def refuse_add_ons(file_name: str, contents: Contents) -> None:
+    if contents.home_folder:
+        raise CheckpointError(f"{file_name} is {contents}, not a checkpoint. Move it to {contents.home_folder}.")
 
 
 def part_of(name: str) -> str | None:

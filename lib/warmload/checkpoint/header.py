@@ -97,7 +97,7 @@ def _parse_json(text: bytes) -> dict[str, Any]:
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for name, value in pairs:
-        if name in entries:
+        if name in entries and not isinstance(value, str):  # As in safetensors, metadata may repeat a key.
             raise _DamageError(f"the name {name!r} appears twice")
         entries[name] = value
     return entries

@@ -23,7 +23,7 @@ class FileIdentity:
     @classmethod
     def of(cls, path: PathLike) -> "FileIdentity":
         # Links stay unresolved so that messages use the name the user knows.
-        path = Path(os.path.abspath(path))
+        path = Path(path).absolute()
         with explaining_os_errors(path):
             status = path.stat()
         if not stat.S_ISREG(status.st_mode):

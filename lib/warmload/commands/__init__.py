@@ -1,6 +1,8 @@
 """One module for each command, and what they share."""
 
 import argparse
+import shutil
+import sys
 
 import torch
 
@@ -19,6 +21,10 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
 
 def usable_device(name: str | None) -> torch.device:
     if name is None:
+        if torch.version.cuda is None and shutil.which("nvidia-smi"):
+            print(
+                "warmload: This torch has no CUDA, so the GPU is not used. A web UI's Python has it.", file=sys.stderr
+            )
         return default_device()
     try:
         return torch.zeros(1, device=name).device

@@ -24,7 +24,8 @@ class CudaWriter:
         self._runtime = runtime
         self._lock = threading.Lock()
         # One is enough, because the stream runs each upload and its cast in order.
-        self._scratch = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device=device)
+        with torch.inference_mode(False):  # The writing threads may not be in the caller's mode.
+            self._scratch = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device=device)
         self._stream = runtime.Stream(device)
         # Queued kernels may still use the old weights, or the memory of freshly allocated ones.
         self._stream.wait_stream(runtime.current_stream(device))

@@ -36,30 +36,51 @@ class Slot:
         old = self.tensor
         if self.is_parameter and torch._has_compatible_shallow_copy_type(old, data):
             old.data = data
+            self.put(old)
         else:
-            self.tensor = nn.Parameter(data, old.requires_grad) if self.is_parameter else data
+            self.put(nn.Parameter(data, old.requires_grad) if self.is_parameter else data)
+
+    def put(self, tensor: Tensor) -> None:
+        self.tensor = tensor
         for table, attribute in self.places:
-            table[attribute] = self.tensor
+            table[attribute] = tensor
 
 
 def slots_of(module: nn.Module, *, unsaved_buffers: bool = False) -> list[Slot]:
     """Everything that `module.state_dict()` would list, and on request the other buffers."""
     slots: dict[int, Slot] = {}
-
-    def visit(owner: nn.Module, prefix: str) -> None:
-        table: dict[str, Tensor | None]
+    table: dict[str, Tensor | None]
+    # No recursive closure here: its cycle would hold a discarded model's VRAM until the next collection.
+    for path, owner in module.named_modules(remove_duplicate=False):
         for table in (owner._parameters, owner._buffers):  # type: ignore[assignment]
             for attribute, tensor in table.items():
                 if tensor is not None and (unsaved_buffers or attribute not in owner._non_persistent_buffers_set):
                     slot = slots.setdefault(id(tensor), Slot(tensor))
-                    slot.names.append(prefix + attribute)
+                    slot.names.append(f"{path}.{attribute}" if path else attribute)
                     slot.places.append((table, attribute))
-        for name, child in owner._modules.items():
-            if child is not None:
-                visit(child, f"{prefix}{name}.")
-
-    visit(module, "")
     return list(slots.values())
+
+
+def cut_ties(slots: list[Slot]) -> list[list[Slot]]:
+    """Groups that were tied until accelerate's `init_empty_weights` gave each its own Parameter."""
+    groups: dict[object, list[Slot]] = {}
+    for slot in slots:
+        if (tensor := slot.tensor).is_meta:
+            view = (tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride())
+            groups.setdefault(view, []).append(slot)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def retie(group: list[Slot]) -> None:
+    """Ties them to the one that was loaded, unless the file gave them other values."""
+    loaded = next((slot.tensor for slot in group if not slot.tensor.is_meta), None)
+    for slot in group:
+        if (
+            loaded is not None
+            and slot.tensor is not loaded
+            and (slot.tensor.is_meta or torch.equal(slot.tensor, loaded))
+        ):
+            slot.put(loaded)
 
 
 def misfits(stored: Mapping[str, Shape], expected: Mapping[str, Shape]) -> list[str]:

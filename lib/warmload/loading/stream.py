@@ -37,6 +37,10 @@ class Stream:
         self._next_index = 0
         self._fetching = 0
         self._workers: list[threading.Thread] = []
+        self._working = 0
+        # Thread.join cannot serve: interrupted by Ctrl+C, it takes a running thread for finished.
+        self._all_done = threading.Event()
+        self._all_done.set()
         self._failure: BaseException | None = None
 
     def run(self, on_progress: Callable[[int, int], None] = lambda done, total: None) -> None:
@@ -45,15 +49,14 @@ class Stream:
         try:
             with self._turn:
                 self._hire()
-            for worker in self._workers:  # Grows as the depth does.
-                while worker.is_alive():
-                    on_progress(self.reading.bytes, total)
-                    worker.join(_PROGRESS_SECONDS)
+            while not self._all_done.wait(_PROGRESS_SECONDS):
+                on_progress(self.reading.bytes, total)
         except BaseException as error:
             self._fail(error)
+            self._all_done.wait()
+        finally:
             for worker in self._workers:
                 worker.join()
-        finally:
             self.transfer.finish()
         failure, self._failure = self._failure, None
         if failure is not None:
@@ -68,6 +71,8 @@ class Stream:
             worker = threading.Thread(target=self._work, name="warmload-stream", daemon=True)
             worker.start()
             self._workers.append(worker)
+            self._working += 1
+            self._all_done.clear()
 
     def _work(self) -> None:
         try:
@@ -76,6 +81,10 @@ class Stream:
                 pass
         except BaseException as error:
             self._fail(error)
+        with self._turn:
+            self._working -= threading.current_thread() in self._workers  # Not if its start was interrupted.
+            if not self._working:
+                self._all_done.set()
 
     def _move_next_span(self, buffer: Buffer) -> bool:
         buffer.wait_until_free()

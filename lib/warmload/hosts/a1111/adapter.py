@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
+import torch
 from modules import devices, hashes, processing, script_callbacks, sd_models, sd_models_config, sd_vae, shared, timer
 
 from ...cache.budget import parse_budget
@@ -16,7 +17,7 @@ from ...timing.recorder import Progress
 from ...ui.status import Status
 from ..patches import Function, Patches
 from ..service import Service
-from . import conditioning, phases, recovery, settings, vae, web
+from . import conditioning, phases, placement, recovery, settings, vae, web
 from .blueprint import BLUEPRINTS
 from .hashes import Hashes
 from .switch import Switch
@@ -45,6 +46,7 @@ class Adapter:
         self._one_switch_at_a_time = threading.RLock()  # The start-up load is outside the host's queue.
         self._refused_replacement: FileIdentity | None = None
         self._settings_problem: str | None = None
+        self._vae_dtype_at_start: torch.dtype | None = None
 
     def install(self) -> None:
         for owner, name, handler in (
@@ -53,6 +55,7 @@ class Adapter:
             (sd_models, "get_checkpoint_state_dict", self._get_checkpoint_state_dict),
             (sd_models, "load_model_weights", self._load_model_weights),
             (sd_models, "send_model_to_cpu", self._send_model_to_cpu),
+            (sd_models, "send_model_to_trash", self._send_model_to_trash),
             (sd_models_config, "is_using_v_parameterization_for_sd2", self._predicts_v),
             (sd_vae, "store_base_vae", self._store_base_vae),
             (sd_vae, "load_vae_dict", self._load_vae_dict),
@@ -109,9 +112,12 @@ class Adapter:
     def _load_model(
         self, original: Function, checkpoint_info: Any = None, already_loaded_state_dict: Any = None
     ) -> Any:
+        wants_any_model = checkpoint_info is None and sd_models.model_data.sd_model is None
         with self._one_switch_at_a_time:
             if self._stands_aside():
                 return original(checkpoint_info, already_loaded_state_dict)
+            if wants_any_model and already_loaded_state_dict is None and sd_models.model_data.sd_model is not None:
+                return sd_models.model_data.sd_model  # Another thread loaded one while this one waited.
             info = checkpoint_info or sd_models.select_checkpoint()
 
             def build(switch: Switch) -> Any:
@@ -136,13 +142,18 @@ class Adapter:
         if not forced and any(model.sd_checkpoint_info.filename == switch.info.filename for model in loaded):
             switch.recorder.source, switch.touched = "ram", True
             switch.recorder.note("The web UI had kept this model loaded.")
-            return original(None, switch.info, False)
+            model = original(None, switch.info, False)
+            devices.dtype_vae = next(model.first_stage_model.parameters()).dtype
+            return model
         self._open(switch)
         unfit = switch.models_to_rebuild(loaded, generating=self._here.generating)
-        switch.discards_outgoing = shared.opts.sd_checkpoints_limit <= 1 and len(loaded) <= 1
+        switch.discards_outgoing = switch.streams and shared.opts.sd_checkpoints_limit <= 1 and len(loaded) <= 1
         switch.touched = True
         with _hiding_configs(unfit):
-            return original(None, switch.info, forced)
+            model = original(None, switch.info, forced)
+        if forced:  # The host keeps listing a model that it has rebuilt from the same file.
+            recovery.unlist_trashed()
+        return model
 
     def _reload_if_replaced(self, original: Function, info: Any, model: Any) -> Any:
         """Follows the file of the running model, between images. A half-written one leaves the model as it is."""
@@ -161,6 +172,9 @@ class Adapter:
     def _open(self, switch: Switch) -> None:
         others = any(self._patches.is_replaced_by_others(*function) for function in _FUNCTIONS_THAT_SEE_WEIGHTS)
         switch.open(others_see_weights=others)
+        # After NaNs the host widens the VAE for good, which a fresh start would not have done.
+        self._vae_dtype_at_start = self._vae_dtype_at_start or devices.dtype_vae
+        switch.vae_dtype = devices.dtype_vae if self._here.generating else self._vae_dtype_at_start
 
     # One switch
 
@@ -174,6 +188,7 @@ class Adapter:
             web.warn(explain(error))
             if previous is not None and not recovery.is_running(info, previous):
                 if switch is not None and switch.touched:
+                    recovery.free_failed_load(error, switch.half_built)
                     self._restore(previous)
                 recovery.reselect(previous, instead_of=info)
             raise
@@ -207,6 +222,9 @@ class Adapter:
             finally:
                 self._here.switch, shared.state.textinfo = None, job_text
                 self._hashes.no_more_bytes(info.filename)
+            if sd_models.model_data.sd_model is not None:
+                self._hashes.catch_up(sd_models.model_data.sd_model)
+                recorder.mark("Finish the hash")
             if self._hashes.is_pending(info.filename):
                 recorder.note("Its hash is being finished in the background.")
         for warning in switch.warnings:
@@ -242,6 +260,10 @@ class Adapter:
             return None
         return original(m)
 
+    def _send_model_to_trash(self, original: Function, m: Any) -> Any:
+        with placement.freeing_vram(m) if self._here.switch is not None else nullcontext():
+            return original(m)
+
     def _predicts_v(self, original: Function, state_dict: Any) -> Any:
         switch = self._here.switch
         return switch.predicts_v(original, state_dict) if switch else original(state_dict)
@@ -270,6 +292,7 @@ class Adapter:
         if blueprint is not None:
             conditioning.refresh_empty_prompt(model, blueprint)
             self._hashes.wait_for(model.sd_checkpoint_info.filename)  # The host reads the hash first of all.
+            self._hashes.catch_up(model)
         was_generating, self._here.generating = self._here.generating, True
         try:
             return original(*args, **kwargs)

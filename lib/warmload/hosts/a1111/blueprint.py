@@ -34,10 +34,10 @@ class Blueprint:
         }
         self._places, self._hooks = _structure(model)
 
-    def is_altered(self, model: nn.Module, *, mind_hooks: bool) -> bool:
+    def is_altered(self, model: nn.Module) -> bool:
         """Whether an extension has replaced layers or left hooks, which a new model would not have."""
         places, hooks = _structure(model)
-        return places != self._places or (mind_hooks and not hooks <= self._hooks)
+        return places != self._places or not hooks <= self._hooks
 
     def reset(self, slots: list[Slot], covered: Collection[str], inherited_parts: Collection[str]) -> None:
         """Undoes the earlier checkpoints wherever the next one would not overwrite them."""

@@ -5,15 +5,14 @@ from typing import Any
 
 from modules import sd_models_config
 
-from ...checkpoint.contents import CHECKPOINT, UNET_PREFIX, UNKNOWN, Contents
+from ...checkpoint.contents import CHECKPOINT, UNET_PREFIX, UNKNOWN, Contents, refuse_add_ons
 from ...checkpoint.errors import CheckpointError
 
 
 def require_checkpoint(info: Any, contents: Contents) -> None:
+    refuse_add_ons(info.name, contents)
     has_own_config = sd_models_config.find_checkpoint_config_near_filename(info) is not None
     if contents.kind != CHECKPOINT and not (contents.kind == UNKNOWN and has_own_config):
-        if contents.home_folder:
-            raise CheckpointError(f"{info.name} is {contents}, not a checkpoint. Move it to {contents.home_folder}.")
         raise CheckpointError(f"{info.name} is {contents}. This web UI needs a whole checkpoint in a single file.")
     if contents.architecture == "Flux":
         raise CheckpointError(f"{info.name} is a Flux checkpoint, which A1111 cannot run. Use Forge for it.")

@@ -1,5 +1,7 @@
 """Giving each weight its final device and precision before its bytes arrive."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,3 +41,16 @@ def place_used(model: Any, overwritten: list[Slot], kept: list[Slot]) -> None:
             if slot.tensor.dtype != dtype:
                 device = slot.tensor.device if model.lowvram else devices.cpu
                 slot.assign(slot.tensor.detach().to(device, dtype) if keep_values else slot.empty(device, dtype))
+
+
+@contextmanager
+def freeing_vram(model: Any) -> Iterator[None]:
+    """Around the host's discarding of a model, which only swaps in new Parameters.
+
+    Whoever still held an old one would hold its VRAM, since we skip the copy to RAM that comes first.
+    """
+    resident = [parameter for parameter in model.parameters() if not (parameter.is_cpu or parameter.is_meta)]
+    yield
+    for parameter in resident:
+        parameter.data = parameter.new_empty(0)
+    devices.torch_gc()

@@ -1,10 +1,12 @@
 """Putting the host's bookkeeping in order after a failed load."""
 
+import traceback
 from typing import Any
 
 from modules import sd_models, shared
 
 from .blueprint import BLUEPRINTS
+from .placement import freeing_vram
 
 
 def is_running(info: Any, previous: Any) -> bool:
@@ -16,10 +18,25 @@ def is_running(info: Any, previous: Any) -> bool:
     return model.sd_checkpoint_info is info and model in BLUEPRINTS and not BLUEPRINTS[model].damaged
 
 
+def free_failed_load(error: BaseException | None, half_built: Any) -> None:
+    """The tracebacks hold the failed load's tensors, whose VRAM the previous model needs."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    if half_built is not None:
+        with freeing_vram(half_built):
+            sd_models.send_model_to_trash(half_built)
+
+
+def unlist_trashed() -> None:
+    listed = sd_models.model_data.loaded_sd_models
+    listed[:] = [model for model in listed if not _is_trashed(model)]
+
+
 def keep_only_reusable(previous: Any) -> None:
     """Leaves the running model in place only if the previous checkpoint can be loaded back into it."""
     data = sd_models.model_data
-    data.loaded_sd_models[:] = [model for model in data.loaded_sd_models if not _is_trashed(model)]
+    unlist_trashed()
     model = data.sd_model
     if model is None:
         return

@@ -21,6 +21,7 @@ SEAMS = {
     },
     "sd_models_config": {
         "find_checkpoint_config": "state_dict, info",
+        "guess_model_config_from_state_dict": "sd, filename",
         "is_using_v_parameterization_for_sd2": "state_dict",
     },
     "sd_vae": {"store_base_vae": "model", "load_vae_dict": "filename, map_location"},

@@ -36,14 +36,16 @@ class Switch:
         self.info = info
         self.recorder = recorder
         self.touched = False  # From here on, a failure must be followed by restoring the previous model.
+        self.streams = False
         self.discards_outgoing = False
+        self.vae_dtype = devices.dtype_vae
         self.awaits_weights = True
+        self.half_built: Any = None  # The new model, if this switch builds one.
         self.warnings: list[str] = []
         self._service = service
         self._hashes = hashes
         self._load: Load | None = None
         self._contents = Contents("")
-        self._streams = False
         self._placeholders: StateDict = {}  # By the host's names.
         self._keep_alive: list[Tensor] = []  # So that no other tensor gets a placeholder's id.
         self._stored_names: dict[int, str] = {}  # From a placeholder's id to its name in the file.
@@ -62,20 +64,24 @@ class Switch:
 
         if others_see_weights:
             self.recorder.note("Another extension takes part in loading, so the web UI's own reader was used.")
-        self._streams = not others_see_weights and not self._has_upcast_depth_model()
+        self.streams = not others_see_weights and not self._has_upcast_depth_model()
         load.hash_job = self._hashes.begin(self.info, file)
         self.recorder.mark("Check the header")
-        if not self._streams and reader is None:
+        if not self.streams and reader is None:
             load.read_ahead()
 
     def models_to_rebuild(self, candidates: list[Any], *, generating: bool) -> list[Any]:
         """Those that the host would overwrite in place, although the result would differ from a new model's."""
-        config = sd_models_config.find_checkpoint_config(dict(self._placeholders), self.info)
+        # Not `find_checkpoint_config`, where another extension's wrapper would be given placeholders.
+        config = sd_models_config.find_checkpoint_config_near_filename(self.info)
+        config = config or sd_models_config.guess_model_config_from_state_dict(self._placeholders, self.info.filename)
         self.recorder.mark("Identify the architecture")
         unfit = []
         for model in candidates:
             if model.used_config == config and (reason := self._why_not_reuse(model, generating)):
                 self.recorder.note(f"The model was built anew, because {reason}.")
+                unfit.append(model)
+            elif model not in BLUEPRINTS:
                 unfit.append(model)
         return unfit
 
@@ -83,8 +89,10 @@ class Switch:
         """Stands in for `get_checkpoint_state_dict`."""
         if not self.awaits_weights:
             return original(self.info, timer)
-        if self._streams:
+        if self.streams:
             return dict(self._placeholders)
+        if self._load is not None:
+            self._load.forget_tensors()
         with self._hashes.deferred():
             return original(self.info, timer)
 
@@ -111,7 +119,7 @@ class Switch:
         self.awaits_weights = False  # Whatever an extension's callback loads later is its own affair.
         is_new = not hasattr(model, "sd_checkpoint_info")
         if is_new:
-            BLUEPRINTS[model] = Blueprint(model)
+            BLUEPRINTS[model], self.half_built = Blueprint(model), model
         blueprint = BLUEPRINTS[model]
         blueprint.file, blueprint.damaged = None, True
         if not is_new:
@@ -119,17 +127,18 @@ class Switch:
         outgoing_vae = getattr(model, "loaded_vae_file", None)
 
         devices.fp8 = False  # As on a fresh start. Otherwise the host halves even the noise schedule.
+        devices.dtype_vae = self.vae_dtype
         with self._supplying_weights(model, is_new), self._hashes.deferred():
             try:
                 original(model, self.info, state_dict, timer)
             finally:
-                if self._streams:
+                if self.streams:
                     sd_models.checkpoints_loaded.pop(self.info, None)  # It would keep our placeholders.
 
         blueprint.file, blueprint.damaged = self._load.file if self._load else None, False
         self._account_for_parts(model, blueprint, outgoing_vae)
         conditioning.forget_cached_prompts()
-        self._hashes.catch_up(model)
+        self._hashes.catch_up(model)  # Extensions' callbacks are next, and may want the hash.
         self.recorder.mark("Finish the hash")
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
@@ -148,14 +157,16 @@ class Switch:
             return "SSD-1B has fewer layers than SDXL"
         if model.is_sd3 and (misfits(shapes, blueprint.shapes) or _layers(shapes) != _layers(blueprint.shapes)):
             return "its size differs from the previous one's"
+        if model.is_sd3 and (model.text_encoders.t5xxl is not None) != shared.opts.sd3_enable_t5:
+            return "the T5 setting has changed"
         require_fit(self.info.name, shapes, blueprint.shapes)
         checks.require_diffusion_model(self.info, self._contents, shapes.keys() & blueprint.shapes.keys())
         if self._has_upcast_depth_model():
             return "a depth model needs that under --upcast-sampling"
         if blueprint.damaged and self._contents.missing_parts:
             return "a failed load left nothing whole to inherit"
-        # A refiner or hires pass must keep the hooks that its own image has set.
-        if blueprint.is_altered(model, mind_hooks=not generating):
+        # A refiner or hires pass must keep the hooks and layers that its own image has added.
+        if not generating and blueprint.is_altered(model):
             return "an extension has changed the previous one"
         return None
 
@@ -175,7 +186,7 @@ class Switch:
     @contextmanager
     def _supplying_weights(self, model: Any, is_new: bool) -> Iterator[None]:
         def load_state_dict(state_dict: StateDict, *args: Any, **kwargs: Any) -> Any:
-            if self._streams:
+            if self.streams:
                 self._stream(model, state_dict, is_new)
             self._hashes.no_more_bytes(self.info.filename)
             # With nothing left to copy, this resets LoRA state and fills what the file lacks.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...catalog.folder import list_checkpoints
-from ...checkpoint.contents import EMA_PREFIX
+from ...checkpoint.contents import EMA_PREFIX, identify, refuse_add_ons
 from ...checkpoint.errors import CheckpointError
 from ...checkpoint.identity import FileIdentity
 from ...load import Load
@@ -48,6 +48,7 @@ class StandaloneHost:
         if path is None:
             raise CheckpointError(f"{name} is not in the models folder. Refresh the list.")
         load = Load(FileIdentity.of(path), recorder, self.service.cache)
+        refuse_add_ons(name, identify(load.header.shapes))
         stored = {key: tensor for key, tensor in load.header.tensors.items() if not key.startswith(EMA_PREFIX)}
         self.active = None
         self._make_room_for({key: tensor.empty("meta", self._dtype) for key, tensor in stored.items()})

@@ -122,6 +122,7 @@ def _apply_precision(model):
         model.to(memory_format=torch.channels_last)
     for part in model.children():
         part.float() if flags.no_half or (flags.no_half_vae and part is model.first_stage_model) else part.half()
+    model.first_stage_model.to(devices.dtype_vae)
     devices.fp8 = check_fp8(model)
     if devices.fp8:
         model.model.diffusion_model.attn2.to(torch.float8_e4m3fn)
