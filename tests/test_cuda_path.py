@@ -11,7 +11,7 @@ from warmload.cache.entry import Entry
 from warmload.hosts.service import Service
 from warmload.loading import cuda, devices
 from warmload.loading.memory import allocate
-from warmload.loading.pacing import MANY
+from warmload.loading.pacing import FEW, MANY
 from warmload.loading.plan import BUFFER_BYTES
 
 
@@ -65,9 +65,9 @@ def test_a_caller_in_inference_mode_can_cast_into_an_ordinary_module(tmp_path, m
 
 
 def buffers_are_reused_safely(card, path, monkeypatch):
-    tensors = weights(count=16)  # More reads than the deepest ring has buffers.
+    tensors = weights(count=20)  # More reads than the deepest ring has buffers.
     loaded = load_file(write(path, tensors), DEVICE)
-    assert len(card.pinned) <= MANY + 1
+    assert len(card.pinned) <= MANY + FEW
     return not differences(loaded, tensors)
 
 

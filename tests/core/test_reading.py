@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
@@ -15,6 +16,7 @@ from warmload import CheckpointError, WarmCache, load_file, load_into
 from warmload.loading import files, sources
 from warmload.loading.pacing import FEW, Pacer
 from warmload.loading.plan import BUFFER_BYTES, SPAN_BYTES, pack, plan_spans
+from warmload.loading.threads import cast_on_this_thread_only
 from warmload.loading.transfer import Transfer
 
 
@@ -55,7 +57,7 @@ def test_a_plan_covers_each_wanted_byte_once_and_in_order(seed):
     assert all(earlier.end <= later.start for earlier, later in pairwise(spans))
     reached = {tensor.name: tensor.start for tensor in wanted}
     for span in spans:
-        assert span.nbytes + 2 * 4096 <= BUFFER_BYTES
+        assert 2 * span.nbytes + 2 * 4096 <= BUFFER_BYTES
         for tensor, start, end in span.pieces:
             assert span.start <= start == reached[tensor.name] < end <= span.end
             assert (end - start) % tensor.dtype.itemsize == 0
@@ -85,7 +87,7 @@ def test_direct_reads_are_whole_pages(tmp_path, monkeypatch, reads):
     force_pace(monkeypatch, FEW, direct=True)
     monkeypatch.setattr(sources, "open_for_reading", lambda path, direct: files.open_for_reading(path))
     load_file(write(tmp_path / "a.safetensors", weights(), misalign=3))
-    assert len(reads) == 8
+    assert len(reads) == 4
     assert {number % 4096 for read in reads for number in read} == {0}
 
 
@@ -100,14 +102,12 @@ def test_storage_that_refuses_direct_reads_is_read_buffered(tmp_path, monkeypatc
     assert differences(load_file(write(tmp_path / "a.safetensors", weights())), weights()) == []
 
 
-def test_short_reads_are_continued(tmp_path):
-    class Trickle:
-        def __init__(self, file):
-            self.seek, self.readinto = file.seek, lambda into: file.readinto(into[:3])
-
+def test_short_reads_are_continued(tmp_path, monkeypatch):
+    read_once = files._read_once
+    monkeypatch.setattr(files, "_read_once", lambda file, offset, into: read_once(file, offset, into[:3]))
     (path := tmp_path / "a").write_bytes(b"0123456789")
     with files.open_for_reading(path) as file:
-        files.read_at(Trickle(file), path, 1, into := memoryview(bytearray(8)))
+        files.read_at(file, path, 1, into := memoryview(bytearray(8)))
     assert bytes(into) == b"12345678"
 
 
@@ -174,3 +174,14 @@ def test_ctrl_c_returns_only_when_no_reader_is_left(tmp_path, monkeypatch):
         load_file(write(tmp_path / "a.safetensors", {"a": noise(4)}))
     signal.signal(signal.SIGINT, previous)
     assert steps == ["read"]
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="this torch has no OpenMP")
+def test_limiting_one_threads_casts_leaves_other_threads_alone():
+    def count_in_new_thread(prepare):
+        with ThreadPoolExecutor(1, initializer=prepare) as pool:
+            return pool.submit(torch.get_num_threads).result()
+
+    before = torch.get_num_threads(), count_in_new_thread(None)
+    assert count_in_new_thread(cast_on_this_thread_only) == 1
+    assert (torch.get_num_threads(), count_in_new_thread(None)) == before

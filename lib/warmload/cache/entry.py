@@ -32,6 +32,7 @@ class Entry:
     """A Source for warm loads. Its blocks are private: no model ever shares their storage."""
 
     depth = RAM_DEPTH
+    is_in_ram = True
 
     def __init__(self, file: FileIdentity, header: Header, layout: dict[str, StoredTensor]) -> None:
         self.file = file

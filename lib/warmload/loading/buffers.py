@@ -2,6 +2,8 @@
 
 import os
 import sys
+import threading
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from .pacing import FEW
 from .plan import BUFFER_BYTES
 from .writers import Fence
 
-_KEPT_BUFFERS = FEW + 2
+_KEPT_BUFFERS = 2 * FEW
 
 # Kept between loads, because touching fresh memory costs more than reading into it.
 _idle: list[Tensor] = []
@@ -50,3 +52,28 @@ class Buffer:
             return raw
         copy_bytes(self.memory.data_ptr(), raw)
         return self.memory[: raw.numel()]
+
+
+class Ring:
+    def __init__(self, new_buffer: Callable[[], Buffer]) -> None:
+        self._new_buffer = new_buffer
+        self._resting: list[Buffer] = []
+        self._given_back = threading.Condition()
+        self._size = 0
+
+    def take(self, size: int) -> Buffer:
+        """Grows to at most `size` buffers, and then waits for one to be given back."""
+        with self._given_back:
+            if self._resting and not self._resting[-1].fences:
+                return self._resting.pop()  # Still in the processor's cache.
+            if self._size < size:
+                buffer = self._new_buffer()
+                self._size += 1
+                return buffer
+            self._given_back.wait_for(lambda: self._resting)
+            return self._resting.pop(0)  # Its upload is the likeliest to be over.
+
+    def give_back(self, buffer: Buffer) -> None:
+        with self._given_back:
+            self._resting.append(buffer)
+            self._given_back.notify()

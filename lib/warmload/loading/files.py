@@ -70,10 +70,16 @@ def open_for_reading(path: Path, *, direct: bool = False) -> io.FileIO:
 def read_at(file: io.FileIO, path: Path, offset: int, into: memoryview, at_least: int | None = None) -> None:
     """Fills `into`, or only its first `at_least` bytes where the file ends sooner."""
     wanted = len(into) if at_least is None else at_least
-    file.seek(offset)
     done = 0
     while done < wanted:
-        count = file.readinto(into[done:])
+        count = _read_once(file, offset + done, into[done:])
         if not count:
             raise changed_while_reading(path)
         done += count
+
+
+def _read_once(file: io.FileIO, offset: int, into: memoryview) -> int | None:
+    if sys.platform == "linux":  # One call fewer is one wait fewer for the interpreter's lock.
+        return os.preadv(file.fileno(), [into], offset)
+    file.seek(offset)
+    return file.readinto(into)

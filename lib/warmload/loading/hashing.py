@@ -12,7 +12,7 @@ from ..timing.activity import Activity
 from ..units import MIB
 from .files import open_for_reading, read_at
 from .memory import as_memoryview
-from .plan import BUFFER_BYTES, Span
+from .plan import SPAN_BYTES, Span
 
 MAX_BACKLOG_BYTES = 96 * MIB
 
@@ -114,7 +114,7 @@ class HashJob:
     def _hash_the_rest(self) -> None:
         if self._position == self.file.size or self._cancelled:
             return
-        buffer = memoryview(bytearray(BUFFER_BYTES))
+        buffer = memoryview(bytearray(SPAN_BYTES))
         with explaining_os_errors(self.file.path), open_for_reading(self.file.path) as file:
             position = self._position
             while position < self.file.size and not self._cancelled:

@@ -9,8 +9,9 @@ import torch
 from ..checkpoint.header import Header, StoredTensor
 from ..units import KIB, MIB
 
-BUFFER_BYTES = 4 * MIB  # A power of two, since torch rounds pinned memory up to one.
-SPAN_BYTES = BUFFER_BYTES - 64 * KIB  # Leaves room to widen a direct read to whole pages.
+BUFFER_BYTES = 8 * MIB  # A power of two, since torch rounds pinned memory up to one.
+# Small enough to stay in the processor's cache. A buffer holds two, widened to whole pages for a direct read.
+SPAN_BYTES = BUFFER_BYTES // 2 - 64 * KIB
 
 
 class Piece(NamedTuple):
@@ -36,6 +37,9 @@ class Span:
     @property
     def nbytes(self) -> int:
         return self.end - self.start
+
+    def joined(self, following: "Span") -> "Span":
+        return Span(self.start, following.end, self.pieces + following.pieces)
 
 
 def plan_spans(tensors: Iterable[StoredTensor], *, bridge_bytes: int = 0) -> list[Span]:

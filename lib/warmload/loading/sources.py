@@ -1,7 +1,6 @@
 """Where the bytes of a span come from."""
 
 import io
-import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,18 +11,24 @@ from torch import Tensor
 
 from ..checkpoint.errors import explaining_os_errors
 from .files import open_for_reading, read_at
-from .memory import PAGE_BYTES, as_memoryview, copy_bytes, flat_bytes
+from .memory import PAGE_BYTES, copy_bytes, flat_bytes, memory_at
 from .pacing import FEW, Pacer
 from .plan import Span
 from .probes import FileProbes
+from .threads import CORES
 
-RAM_DEPTH = min(FEW, os.cpu_count() or 1)
+# Copying from RAM keeps a core busy, so more threads than cores only get in each other's way.
+RAM_DEPTH = max(2, min(FEW, CORES))
 
 
 class Source(Protocol):
     @property
     def depth(self) -> int:
         """How many spans may be fetched at once."""
+
+    @property
+    def is_in_ram(self) -> bool:
+        """Whether a fetch keeps a core busy, rather than waiting for a drive."""
 
     def fetch(self, span: Span, buffer: Tensor) -> Tensor:
         """The span's bytes: a view of `buffer`, or of memory that the source already has."""
@@ -40,26 +45,29 @@ class FileSource:
 
     @property
     def depth(self) -> int:
-        return self._pacer.depth
+        return RAM_DEPTH if self.is_in_ram else self._pacer.depth
 
     @property
-    def small_reads_are_cheap(self) -> bool:
+    def is_in_ram(self) -> bool:
         return self._pacer.fast_and_buffered
+
+    @property
+    def reads_direct(self) -> bool:
+        return self._pacer.direct
 
     def fetch(self, span: Span, buffer: Tensor) -> Tensor:
         lead = span.start % PAGE_BYTES  # Keeps each tensor as aligned in the buffer as in the file.
-        raw = buffer[lead : lead + span.nbytes]
         with self._paced(span):
             if not (self._pacer.direct and self._read_direct(span.start - lead, lead + span.nbytes, buffer)):
                 with self._handle(direct=False) as file:
-                    read_at(file, self._path, span.start, as_memoryview(raw))
-        return raw
+                    read_at(file, self._path, span.start, memory_at(buffer.data_ptr() + lead, span.nbytes))
+        return buffer[lead : lead + span.nbytes]
 
-    def scatter(self, span: Span, places: Sequence[memoryview]) -> None:
+    def scatter(self, span: Span, addresses: Sequence[int]) -> None:
         """Reads each piece of a span into its own place, which saves the copy out of a buffer."""
         with self._paced(span), self._handle(direct=False) as file:
-            for piece, place in zip(span.pieces, places, strict=True):
-                read_at(file, self._path, piece.start, place)
+            for (_, start, end), address in zip(span.pieces, addresses, strict=True):
+                read_at(file, self._path, start, memory_at(address, end - start))
 
     def close(self) -> None:
         for handles in self._idle_handles.values():
@@ -68,7 +76,7 @@ class FileSource:
 
     @contextmanager
     def _paced(self, span: Span) -> Iterator[None]:
-        began, depth = time.perf_counter(), self.depth
+        began, depth = time.perf_counter(), self._pacer.depth
         with explaining_os_errors(self._path):
             yield
             self._probes.position = span.end
@@ -88,7 +96,7 @@ class FileSource:
             idle.append(file)
 
     def _read_direct(self, offset: int, nbytes: int, buffer: Tensor) -> bool:
-        pages = as_memoryview(buffer[: nbytes + -nbytes % PAGE_BYTES])
+        pages = memory_at(buffer.data_ptr(), nbytes + -nbytes % PAGE_BYTES)
         try:
             with self._handle(direct=True) as file:
                 read_at(file, self._path, offset, pages, at_least=nbytes)
@@ -102,6 +110,7 @@ class TensorSource:
     """Serves tensors that are already in RAM, laid out by `header_for`."""
 
     depth = RAM_DEPTH
+    is_in_ram = True
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._raw = {name: flat_bytes(tensor.detach().cpu().contiguous()) for name, tensor in tensors.items()}

@@ -1,5 +1,6 @@
 """Delivering spans to their tensors, on however many devices those are."""
 
+import ctypes
 from collections.abc import Callable, Mapping
 
 import torch
@@ -7,9 +8,8 @@ from torch import Tensor
 
 from .buffers import Buffer, borrow_buffer, return_buffer
 from .cuda import CudaWriter
-from .memory import memory_at
 from .plan import BUFFER_BYTES, Span
-from .writers import CpuWriter, Part, PlainWriter, Writer, takes_verbatim
+from .writers import CpuWriter, Part, PlainWriter, Writer
 
 
 class Transfer:
@@ -21,6 +21,7 @@ class Transfer:
         self._pinned: list[Tensor] = []
         self._borrowed: list[Tensor] = []
         self._routes: dict[str, tuple[Tensor, Writer]] = {}
+        self._addresses: dict[tuple[str, torch.dtype], int] = {}  # In RAM, where bytes of that dtype go unchanged.
         self._writers: dict[torch.device | None, Writer] = {}
         for name, tensor in destinations.items():
             tensor = tensor.detach()
@@ -29,6 +30,8 @@ class Transfer:
             if device not in self._writers:
                 self._writers[device] = PlainWriter() if device is None else make_writer(device)
             self._routes[name] = (tensor, self._writers[device])
+            if isinstance(self._writers[device], CpuWriter) and tensor.is_contiguous():
+                self._addresses[name, tensor.dtype] = tensor.data_ptr()
         self._card = next((writer for writer in self._writers.values() if isinstance(writer, CudaWriter)), None)
 
     def new_buffer(self) -> Buffer:
@@ -42,17 +45,23 @@ class Transfer:
         self._borrowed.append(memory := borrow_buffer())
         return Buffer(memory)
 
-    def places_in_ram(self, span: Span) -> list[memoryview] | None:
-        """The memory that each piece ends up in, if all of them go there unchanged."""
-        places = []
-        for piece in span.pieces:
-            destination, writer = self._routes[piece.tensor.name]
-            if not isinstance(writer, CpuWriter) or not takes_verbatim(destination, piece.tensor.dtype):
+    def addresses_in_ram(self, span: Span) -> list[int] | None:
+        """Where each piece ends up, if all of them go into RAM unchanged."""
+        addresses = []
+        for tensor, start, _ in span.pieces:
+            if (address := self._addresses.get((tensor.name, tensor.dtype))) is None:
                 return None
-            places.append(memory_at(destination.data_ptr() + piece.start - piece.tensor.start, piece.end - piece.start))
-        return places
+            addresses.append(address + start - tensor.start)
+        return addresses
 
     def write(self, span: Span, raw: Tensor, buffer: Buffer) -> None:
+        if (addresses := self.addresses_in_ram(span)) is None:
+            self._write_parts(span, raw, buffer)
+            return
+        for (_, start, end), address in zip(span.pieces, addresses, strict=True):
+            ctypes.memmove(address, raw.data_ptr() + start - span.start, end - start)
+
+    def _write_parts(self, span: Span, raw: Tensor, buffer: Buffer) -> None:
         with torch.inference_mode(self._inference):  # Modes do not carry over from the caller's thread.
             if self._card is not None:
                 raw = buffer.holding(raw)

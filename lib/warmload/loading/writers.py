@@ -10,10 +10,6 @@ from torch import Tensor
 from .memory import as_values, copy_bytes
 
 
-def takes_verbatim(destination: Tensor, dtype: torch.dtype) -> bool:
-    return dtype == destination.dtype and destination.is_contiguous()
-
-
 class Part(NamedTuple):
     """`raw` holds elements of `dtype`, which belong in `destination` from `first_element` on."""
 
@@ -24,7 +20,7 @@ class Part(NamedTuple):
 
     @property
     def is_verbatim(self) -> bool:
-        return takes_verbatim(self.destination, self.dtype)
+        return self.dtype == self.destination.dtype and self.destination.is_contiguous()
 
     @property
     def first_byte(self) -> int:
