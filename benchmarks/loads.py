@@ -6,6 +6,7 @@ python benchmarks/loads.py FILE [--hdd FILE] [--nas FILE] [--device cuda]
 import argparse
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,16 +29,20 @@ from warmload.timing.recorder import Recorder
 from warmload.units import MIB
 
 
-def compare(benchmark: Benchmark, label: str, state: str, baselines: list[str], limit: float, runs: int) -> list[Bar]:
-    """Against the fastest of `baselines`. The load that also fills the cache is shown without a bar."""
-    cases = {c.loader: c for c in benchmark.cases(state) if c.loader in (WARMLOAD, WARMLOAD_FILLING, *baselines)}
+def compare(
+    benchmark: Benchmark,
+    label: str,
+    state: str,
+    baselines: list[str],
+    limit: float | None,
+    runs: int,
+    loader: str = WARMLOAD,
+) -> Bar:
+    """Against the fastest of `baselines`."""
+    cases = {case.loader: case for case in benchmark.cases(state) if case.loader in (loader, *baselines)}
     benchmark.measure(list(cases.values()), runs)
     baseline = min((cases[name] for name in baselines if name in cases), key=lambda case: case.median)
-    bars = [Bar(label, cases[WARMLOAD].seconds, baseline.loader, baseline.seconds, limit)]
-    if WARMLOAD_FILLING in cases:
-        filling = cases[WARMLOAD_FILLING].seconds
-        bars.append(Bar(f"{label}, filling the cache", filling, baseline.loader, baseline.seconds, None))
-    return bars
+    return Bar(label, cases[loader].seconds, baseline.loader, baseline.seconds, limit)
 
 
 def extra_memory(benchmark: Benchmark) -> int:
@@ -54,19 +59,23 @@ def measure(options: argparse.Namespace) -> Iterator[Bar]:
     print(f"RAM beyond the model and the cache: {(extra := extra_memory(local)) / MIB:.0f} MiB (bar: 512)")
     if extra > 512 * MIB:
         sys.exit("The memory bar is missed.")
-    yield from compare(local, "Cold, local disk", COLD, [plain_read_name(4, True)], 1.25, options.runs)
-    yield from compare(local, "Cached by the system", CACHED, [SAFETENSORS], 1.2, options.runs)
-    yield from compare(local, "Warm", WARM, [PLAIN_COPY], 1.5, options.runs)
+    yield compare(local, "Cold, local disk", COLD, [plain_read_name(4, True)], 1.25, options.runs)
+    yield compare(local, "Cached by the system", CACHED, [SAFETENSORS], 1.2, options.runs)
+    yield compare(local, "Warm", WARM, [PLAIN_COPY], 1.5, options.runs)
+    # Apart from the others, since allocating and freeing a whole cache disturbs the runs beside it.
+    filling = partial(compare, limit=None, runs=options.slow_runs, loader=WARMLOAD_FILLING)
+    yield filling(local, "Cold, local disk, filling the cache", COLD, [plain_read_name(4, True)])
+    yield filling(local, "Cached by the system, filling the cache", CACHED, [SAFETENSORS])
     del local
-    if options.nas:
-        four_threads = [plain_read_name(4, False), plain_read_name(4, True)]
-        nas = Benchmark(options.nas, options.device, None)
-        yield from compare(nas, "Cold, network volume", COLD, four_threads, 1.10, options.slow_runs)
-        yield from compare(nas, "Cached, network volume", CACHED, [SAFETENSORS], 1.2, options.runs)
-        del nas
-    if options.hdd:
-        hdd = Benchmark(options.hdd, options.device, None)
-        yield from compare(hdd, "Cold, hard disk", COLD, [plain_read_name(1, False)], 1.05, options.slow_runs)
+    for path, storage, baselines, limit in (
+        (options.nas, "network volume", [plain_read_name(4, False), plain_read_name(4, True)], 1.10),
+        (options.hdd, "hard disk", [plain_read_name(1, False)], 1.05),
+    ):
+        if path is not None:
+            slow = Benchmark(path, options.device, None)
+            yield compare(slow, f"Cold, {storage}", COLD, baselines, limit, options.slow_runs)
+            yield filling(slow, f"Cold, {storage}, filling the cache", COLD, baselines)
+            del slow
 
 
 def main() -> int:
@@ -75,7 +84,7 @@ def main() -> int:
     parser.add_argument("--hdd", type=Path, help="a checkpoint on a hard disk")
     parser.add_argument("--nas", type=Path, help="a checkpoint on a network volume")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--runs", type=int, default=9)
+    parser.add_argument("--runs", type=int, default=15)
     parser.add_argument("--slow-runs", type=int, default=3)
     options = parser.parse_args()
     if options.device.type == "cuda" and not torch.cuda.is_available():

@@ -77,10 +77,8 @@ def cached_switches(stock: Host, warm: Host, names: list[str], runs: int) -> Ite
         yield Bar(case, ours, "stock, file cached", theirs, limit)
 
 
-def first_switches(stock: Host, warm: Host, names: list[str]) -> Iterator[Bar]:
+def hard_disk_switches(stock: Host, warm: Host, names: list[str], elsewhere: str) -> Iterator[Bar]:
     def cold(host: Host, name: str) -> float:
-        if host.entry(name)["sha256"] is not None:
-            sys.exit(f"A host already knows the hash of {name}. Give it a name that it has never loaded.")
         drop_from_system_cache(Path(host.entry(name)["filename"]))
         return host.switch(name)
 
@@ -88,6 +86,8 @@ def first_switches(stock: Host, warm: Host, names: list[str]) -> Iterator[Bar]:
     warm.set(warmload_ram_budget="1000")
     ours, plain, extra = [], [], 0
     for name in names:
+        if warm.entry(name)["sha256"] is not None:
+            sys.exit(f"The host already knows the hash of {name}. Give it a name that it has never loaded.")
         path = Path(warm.entry(name)["filename"])
         drop_from_system_cache(path)
         began = time.perf_counter()
@@ -98,7 +98,12 @@ def first_switches(stock: Host, warm: Host, names: list[str]) -> Iterator[Bar]:
             warm.wait_for_hash(name)
         extra = max(extra, peak.growth - path.stat().st_size)
     yield Bar("Hard disk, hash unknown", ours, "plain read", plain, 1.15)
-    yield Bar("The same, against stock", ours, "stock", [cold(stock, names[0])], None)
+    warm.set(warmload_ram_budget="0")
+    warm.set(warmload_ram_budget="1000")
+    for name in (names[0], elsewhere):  # Stock's first switch is the faster: hashing fills the system's cache.
+        stock.switch(name)
+    warm.switch(elsewhere)
+    yield Bar("Hard disk, hash known", [cold(warm, names[0])], "stock", [cold(stock, names[0])], None)
     print(f"RAM beyond the model and the cache: {extra / MIB:.0f} MiB (bar: 512)")
     if extra > 512 * MIB:
         sys.exit("The memory bar is missed.")
@@ -109,13 +114,13 @@ def main() -> int:
     parser.add_argument("stock", type=Host)
     parser.add_argument("warmload", type=Host)
     parser.add_argument("names", nargs=2, help="two fp16 checkpoints of one architecture, as the hosts list them")
-    parser.add_argument("--hdd", nargs="+", help="more of them, on a hard disk, that neither host has hashed")
+    parser.add_argument("--hdd", nargs="+", help="more of them, on a hard disk, that Warmload's host has not hashed")
     parser.add_argument("--runs", type=int, default=16)
     options = parser.parse_args()
     try:
         missed = report(cached_switches(options.stock, options.warmload, options.names, options.runs))
         if options.hdd:
-            missed |= report(first_switches(options.stock, options.warmload, options.hdd))
+            missed |= report(hard_disk_switches(options.stock, options.warmload, options.hdd, options.names[0]))
     finally:
         options.warmload.set(warmload_ram_budget="Automatic")
     return missed

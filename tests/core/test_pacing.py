@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from warmload.loading.pacing import FEW, MANY, Pacer
+from warmload.loading.pacing import DIRECT, FEW, MANY, Pacer
 from warmload.loading.plan import SPAN_BYTES
 
 
@@ -49,7 +49,7 @@ def test_a_hard_disk_never_gets_two_reads_at_once():
         (Storage({1: 130e6, FEW: 450e6, MANY: 900e6}, 4.0, is_local_drive=False), (MANY, False)),
         (Storage({1: 130e6, FEW: 500e6, MANY: 500e6}, 4.0, is_local_drive=False), (FEW, False)),
         (Storage({1: 400e6, FEW: 540e6, MANY: 540e6}, 3.0), (FEW, False)),
-        (Storage({1: 2e9, FEW: 5e9}), (FEW, True)),
+        (Storage({1: 2e9, DIRECT: 5e9}), (DIRECT, True)),
         (Storage({1: 9e9, FEW: 15e9}, is_local_drive=False), (FEW, False)),
     ],
     ids=["misleading trial", "distant volume", "saturated link", "SATA SSD", "NVMe", "cached"],

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from torch import Tensor
 
 from .memory import PAGE_BYTES, allocate, as_memoryview, copy_bytes
-from .pacing import FEW
+from .pacing import DIRECT, FEW
 from .plan import BUFFER_BYTES
 from .writers import Fence
 
-_KEPT_BUFFERS = 2 * FEW
+_KEPT_BUFFERS = DIRECT + FEW
 
 # Kept between loads, because touching fresh memory costs more than reading into it.
 _idle: list[Tensor] = []
@@ -25,8 +25,8 @@ def borrow_buffer() -> Tensor:
         return _idle.pop()
     except IndexError:
         memory = allocate(BUFFER_BYTES, for_direct_reads=True)
-    # Page faults inside the first read would be taken for a slow drive.
-    as_memoryview(memory)[::PAGE_BYTES] = bytes(BUFFER_BYTES // PAGE_BYTES)
+    # Page faults inside the first read would be taken for a slow drive. Only direct reads use the second half.
+    as_memoryview(memory)[: BUFFER_BYTES // 2 : PAGE_BYTES] = bytes(BUFFER_BYTES // 2 // PAGE_BYTES)
     return memory
 
 
@@ -66,12 +66,11 @@ class Ring:
         with self._given_back:
             if self._resting and not self._resting[-1].fences:
                 return self._resting.pop()  # Still in the processor's cache.
-            if self._size < size:
-                buffer = self._new_buffer()
-                self._size += 1
-                return buffer
-            self._given_back.wait_for(lambda: self._resting)
-            return self._resting.pop(0)  # Its upload is the likeliest to be over.
+            if self._size >= size:
+                self._given_back.wait_for(lambda: self._resting)
+                return self._resting.pop(0)  # Its upload is the likeliest to be over.
+            self._size += 1
+        return self._new_buffer()
 
     def give_back(self, buffer: Buffer) -> None:
         with self._given_back:

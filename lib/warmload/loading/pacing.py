@@ -12,6 +12,7 @@ import threading
 from typing import Protocol
 
 FEW = 4
+DIRECT = 8
 MANY = 16
 
 _FASTER_THAN_ANY_HARD_DISK = 600e6
@@ -67,14 +68,14 @@ class Pacer:
             if self._bytes < _WINDOW_BYTES[depth] and not stalled:
                 return
             if self._drive_is_fast():
-                self.depth, self.direct = FEW, True
+                self.depth, self.direct = DIRECT, True
             elif not self._settled:
                 self._choose_depth(speed)
             self._bytes, self._seconds = 0, 0.0
 
     def refuse_direct(self) -> None:
         with self._lock:
-            self.direct, self._direct_trials_left = False, 0
+            self.depth, self.direct, self._direct_trials_left = FEW, False, 0
 
     def _drive_is_fast(self) -> bool:
         if not self._direct_trials_left:
