@@ -22,7 +22,7 @@ def stock(hosts):
 
 @pytest.fixture
 def warm(hosts):
-    hosts[1].set(sd_vae="Automatic", warmload_enabled=True, warmload_ram_budget="5")  # Two hosts share this RAM.
+    hosts[1].set(sd_vae="Automatic", warmload_enabled=True, warmload_ram_budget="5")  # Two hosts share the RAM.
     return hosts[1]
 
 

@@ -13,7 +13,7 @@ from .render import render_loads, render_running, render_status
 from .status import Status
 
 _HERE = Path(__file__).parent
-_IS_GRADIO_3 = gr.__version__.startswith("3.")
+IS_GRADIO_3 = gr.__version__.startswith("3.")
 
 
 def add_panel(log: LoadLog, status: Callable[[], Status], busy_selector: str) -> None:
@@ -40,7 +40,7 @@ def add_panel(log: LoadLog, status: Callable[[], Status], busy_selector: str) ->
     poll.click(refresh, [shown], [summary, running, loads, shown], queue=False, show_progress="hidden")
     script = (_HERE / "panel.js").read_text("utf-8")
     start: dict[str, Any] = {
-        "_js" if _IS_GRADIO_3 else "js": f"() => {{\n{script}\nstartWarmloadPanel({json.dumps(busy_selector)});\n}}"
+        "_js" if IS_GRADIO_3 else "js": f"() => {{\n{script}\nstartWarmloadPanel({json.dumps(busy_selector)});\n}}"
     }
     assert Context.root_block is not None
     Context.root_block.load(None, **start)

@@ -11,7 +11,7 @@ from modules import shared
 
 from ...timing.log import LoadLog
 from ...ui.login import parse_accounts
-from ...ui.panel import add_panel
+from ...ui.panel import IS_GRADIO_3, add_panel
 from ...ui.routes import add_routes
 from ...ui.status import Status
 
@@ -30,4 +30,4 @@ def warn(message: str) -> None:
     """A pop-up, if a browser asked for this load. The host itself only prints a failure to its console."""
     with suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Without a browser, Gradio would repeat our console line.
-        gr.Warning(html.escape(message, quote=False))
+        gr.Warning(message if IS_GRADIO_3 else html.escape(message))  # Later versions render it as HTML.
