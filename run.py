@@ -29,7 +29,7 @@ def python_for(extra: str | None) -> str:
         return sys.executable
     python = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
     stamp, project = VENV / f"installed-{extra or 'app'}", (ROOT / "pyproject.toml").read_bytes()
-    if not stamp.exists() or stamp.read_bytes() != project:
+    if not any(found.read_bytes() == project for found in VENV.glob(f"installed-{extra or '*'}")):
         print(f"Setting up {VENV}. This takes a few minutes, once.", file=sys.stderr, flush=True)
         venv.create(VENV, with_pip=True)
         requirement = f"{ROOT}[{extra}]" if extra else str(ROOT)

@@ -29,6 +29,8 @@ class Slot:
 
     def empty(self, device: torch.device | str, dtype: torch.dtype) -> Tensor:
         """New storage with this slot's shape and memory format."""
+        if self.tensor.is_contiguous():  # The first empty_like of a meta tensor imports sympy, which takes a second.
+            return torch.empty(self.tensor.shape, device=device, dtype=dtype)
         return torch.empty_like(self.tensor, device=device, dtype=dtype, requires_grad=False)
 
     def assign(self, data: Tensor) -> None:

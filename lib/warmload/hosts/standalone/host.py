@@ -64,4 +64,4 @@ class StandaloneHost:
             if key in wanted and (tensor.shape, tensor.dtype) == (wanted[key].shape, wanted[key].dtype)
         }
         for key in wanted.keys() - self.tensors.keys():
-            self.tensors[key] = torch.empty_like(wanted[key], device=self.device)
+            self.tensors[key] = torch.empty(wanted[key].shape, dtype=wanted[key].dtype, device=self.device)
