@@ -13,7 +13,7 @@ import torch
 from support.files import differences, module_for, noise, weights, write
 
 from warmload import CheckpointError, WarmCache, load_file, load_into
-from warmload.loading import files, sources
+from warmload.loading import files, plan, sources
 from warmload.loading.pacing import FEW, Pacer
 from warmload.loading.plan import BUFFER_BYTES, SPAN_BYTES, pack, plan_spans
 from warmload.loading.threads import cast_on_this_thread_only
@@ -185,3 +185,20 @@ def test_limiting_one_threads_casts_leaves_other_threads_alone():
     before = torch.get_num_threads(), count_in_new_thread(None)
     assert count_in_new_thread(cast_on_this_thread_only) == 1
     assert (torch.get_num_threads(), count_in_new_thread(None)) == before
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_pace_that_changes_at_every_read_loses_nothing(tmp_path, monkeypatch, seed):
+    chance = random.Random(seed)
+
+    class Restless(Pacer):
+        fast_and_buffered = False
+
+        def observe(self, *args):
+            self.depth = chance.choice([1, FEW, 16])
+            self.direct, self.fast_and_buffered = chance.choice([(False, False), (True, False), (False, True)])
+
+    monkeypatch.setattr(sources, "Pacer", Restless)
+    monkeypatch.setattr(plan, "SPAN_BYTES", 8192)
+    tensors = weights(count=40, shape=(30_001,))
+    assert differences(load_file(write(tmp_path / "a.safetensors", tensors, misalign=1)), tensors) == []
