@@ -1,11 +1,16 @@
 """What the benchmarks share: ratios with their bars, and peak memory."""
 
 import statistics
+import sys
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import psutil
+
+from warmload.units import MIB
+
+_EXTRA_MEMORY_BAR_MIB = 512
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,12 @@ def report(bars: Iterable[Bar]) -> int:
         print(f"| {bar.case} | {spread(bar.seconds)} | {against} | {bar.ratio:.2f} | {verdict} |", flush=True)
         missed |= bar.missed
     return int(missed)
+
+
+def check_extra_memory(nbytes: int) -> None:
+    print(f"RAM beyond the model and the cache: {nbytes / MIB:.0f} MiB (bar: {_EXTRA_MEMORY_BAR_MIB})")
+    if nbytes > _EXTRA_MEMORY_BAR_MIB * MIB:
+        sys.exit("The memory bar is missed.")
 
 
 class PeakMemory:

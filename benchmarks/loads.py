@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from bars import Bar, PeakMemory, report
+from bars import Bar, PeakMemory, check_extra_memory, report
 from warmload import WarmCache
 from warmload.bench.cases import (
     CACHED,
@@ -26,7 +26,6 @@ from warmload.bench.cases import (
 )
 from warmload.load import Load
 from warmload.timing.recorder import Recorder
-from warmload.units import MIB
 
 
 def compare(
@@ -56,9 +55,7 @@ def extra_memory(benchmark: Benchmark) -> int:
 
 def measure(options: argparse.Namespace) -> Iterator[Bar]:
     local = Benchmark(options.file, options.device, None)
-    print(f"RAM beyond the model and the cache: {(extra := extra_memory(local)) / MIB:.0f} MiB (bar: 512)")
-    if extra > 512 * MIB:
-        sys.exit("The memory bar is missed.")
+    check_extra_memory(extra_memory(local))
     yield compare(local, "Cold, local disk", COLD, [plain_read_name(4, True)], 1.25, options.runs)
     yield compare(local, "Cached by the system", CACHED, [SAFETENSORS], 1.2, options.runs)
     yield compare(local, "Warm", WARM, [PLAIN_COPY], 1.5, options.runs)

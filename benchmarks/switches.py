@@ -13,9 +13,8 @@ from typing import Any
 import httpx
 import psutil
 
-from bars import Bar, PeakMemory, report
+from bars import Bar, PeakMemory, check_extra_memory, report
 from warmload.bench.baselines import PlainRead, drop_from_system_cache
-from warmload.units import MIB
 
 
 class Host:
@@ -104,9 +103,7 @@ def hard_disk_switches(stock: Host, warm: Host, names: list[str], elsewhere: str
         stock.switch(name)
     warm.switch(elsewhere)
     yield Bar("Hard disk, hash known", [cold(warm, names[0])], "stock", [cold(stock, names[0])], None)
-    print(f"RAM beyond the model and the cache: {extra / MIB:.0f} MiB (bar: 512)")
-    if extra > 512 * MIB:
-        sys.exit("The memory bar is missed.")
+    check_extra_memory(extra)
 
 
 def main() -> int:

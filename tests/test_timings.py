@@ -4,10 +4,9 @@ import sys
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
-from support.files import module_for, weights, write
+from support.files import weights, write
 
 from warmload import CheckpointError, WarmCache
-from warmload.api import load_module
 from warmload.checkpoint.identity import FileIdentity
 from warmload.load import Load
 from warmload.timing.log import KEPT_LOADS, LoadLog
@@ -29,9 +28,7 @@ def fail(log, name, cause="is empty"):
 def log(tmp_path):
     log, path = LoadLog(), write(tmp_path / "a.safetensors", weights(count=2))
     with log.recording("a.safetensors") as recorder:
-        load_module(
-            module_for(weights(count=2)), Load(FileIdentity.of(path), recorder, WarmCache(10**8)), recorder, None, None
-        )
+        Load(FileIdentity.of(path), recorder, WarmCache(10**8)).fill(weights(count=2))
     fail(log, MARKUP)
     return log
 

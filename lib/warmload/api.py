@@ -46,13 +46,7 @@ def load_into(
     """
     file = FileIdentity.of(path)
     recorder = Recorder(file.path.name)
-    load_module(module, Load(file, recorder, cache), recorder, device, dtype)
-    return recorder.finish()
-
-
-def load_module(
-    module: nn.Module, load: Load, recorder: Recorder, device: Device | None, dtype: Precision | None
-) -> None:
+    load = Load(file, recorder, cache)
     precision = None if dtype is None else parse_dtype(dtype)
     target = None if device is None else torch.empty(0, device=device).device  # "cuda" gains its index.
     slots = slots_of(module)
@@ -79,6 +73,7 @@ def load_module(
     recorder.missing = _settle_the_rest(module, slots, list(matches.values()))
     if target is not None or precision is not None:
         _convert_the_rest(module, target, precision)
+    return recorder.finish()
 
 
 def _match(module: nn.Module, slots: list[Slot], load: Load) -> dict[str, Slot]:
