@@ -1,13 +1,12 @@
 """One load, from top to bottom: header, plan, cache, read, transfer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 
 from torch import Tensor
 
-from .cache.entry import Entry
+from .cache.entry import Entry, Wanted
 from .cache.warm import WarmCache
-from .checkpoint.dtypes import describe_precision
 from .checkpoint.header import Header, StoredTensor, read_header
 from .checkpoint.identity import FileIdentity
 from .loading.devices import make_writer, route_to
@@ -15,14 +14,12 @@ from .loading.hashing import HashJob
 from .loading.plan import Span, header_for, plan_raw_spans, plan_spans
 from .loading.sources import FileSource, TensorSource
 from .loading.stream import Stream, Tap
-from .loading.transfer import Transfer
+from .loading.transfer import Destinations, Transfer, tensors_of
 from .timing.activity import Activity
 from .timing.recorder import Recorder
 from .units import MIB, format_bytes
 
 _BRIDGE_BYTES = 1 * MIB  # Less than a hard disk could read during one seek.
-
-Destinations = Mapping[str, Tensor]  # Names in the file, and the tensors that receive them.
 
 
 class Load:
@@ -50,24 +47,60 @@ class Load:
             recorder.note(f"{format_bytes(self.header.trailing_bytes)} after the last tensor were ignored.")
         recorder.mark("Check the header")
 
-    def fill(self, destinations: Destinations) -> None:
-        """Overwrites the destinations. After an error, some hold old values and some new."""
+    def fill(self, destinations: Destinations, keep: Collection[str] = ()) -> None:
+        """Overwrites the destinations. After an error, some hold old values and some new.
+
+        The cache also gets the tensors named in `keep`, as they are stored, for loads that need others.
+        """
         transfer = self._start_transfer(destinations)
         if self._cache is None:
             self._fill_from_file(destinations, transfer, None)
             return
-        wanted = {name: tensor.dtype for name, tensor in destinations.items()}
+        wanted = self._wanted(destinations)
         with self._cache.borrowing(self.file, wanted) as entry:
             if entry is not None:
                 self._recorder.source = "ram"
-                spans = plan_spans(entry.layout[name] for name in destinations)
-                self._run("Copy weights from RAM", Stream(entry, spans, transfer))
+                _run(self._recorder, "Copy weights from RAM", _from_entry(entry, destinations, transfer))
                 return
-        with self._cache.filling(self.file, self.header, wanted) as entry:
+        with self._cache.filling(self.file, self.header, {**wanted, **self._as_stored(keep)}) as entry:
             if entry is None:
                 budget = format_bytes(self._cache.budget_bytes)
                 self._recorder.note(f"Not kept in RAM: it does not fit the cache's budget of {budget}.")
-            self._fill_from_file(destinations, transfer, entry)
+            self._fill_from_file(entry.layout if entry else destinations, transfer, entry)
+
+    def is_warm(self, names: Collection[str]) -> bool:
+        """Whether the cache has these tensors as they are stored. If so, they now count as recently used."""
+        if self._cache is None:
+            return False
+        with self._cache.borrowing(self.file, self._as_stored(names)) as entry:
+            return entry is not None
+
+    def warm_up(self, names: Collection[str]) -> bool:
+        """Reads tensors into the cache alone. False if they do not fit, and then nothing was read."""
+        if self._cache is None:
+            return False
+        if self.is_warm(names):
+            return True
+        with self._cache.filling(self.file, self.header, self._as_stored(names)) as entry:
+            if entry is not None:
+                self._fill_from_file(names, Transfer({}, make_writer), entry)
+            return entry is not None
+
+    def peek(self, name: str) -> Tensor:
+        """A private copy of one tensor, which is no part of the load's record and changes no cache."""
+        stored = self.header.tensors[name]
+        tensor = stored.empty()
+        transfer = Transfer({name: tensor}, make_writer)
+        if self._cache is not None:
+            with self._cache.borrowing(self.file, {name: stored.dtype}) as entry:
+                if entry is not None:
+                    _from_entry(entry, [name], transfer).run()
+                    return tensor
+        if self._reader is not None:
+            return self.tensors_in_ram([name])[name].clone()
+        with closing(FileSource(self.file.path, stored.end, allow_direct=False)) as source:
+            Stream(source, plan_spans([stored]), transfer).run()
+        return tensor
 
     def tensors_in_ram(self, names: Sequence[str]) -> dict[str, Tensor]:
         """Real tensors as stored, for a host that must see values first. `fill` reuses them."""
@@ -84,8 +117,17 @@ class Load:
         self._tensors = None
 
     def read_ahead(self) -> None:
-        """Reads the whole file in order, so that another reader finds it in the system's cache."""
-        self._read(plan_raw_spans(0, self.file.size), Transfer({}, make_writer), {}, allow_direct=False)
+        job, self.hash_job = self.hash_job, None
+        read_ahead(self.file, self._recorder, job)
+
+    def _as_stored(self, names: Collection[str]) -> Wanted:
+        return {name: self.header.tensors[name].dtype for name in names}
+
+    def _wanted(self, destinations: Destinations) -> Wanted:
+        return {
+            name: destination.dtype if isinstance(destination, Tensor) else self.header.tensors[name].dtype
+            for name, destination in destinations.items()
+        }
 
     def _read_header(self) -> Header:
         if self._reader is None:
@@ -101,30 +143,28 @@ class Load:
         return tensors
 
     def _start_transfer(self, destinations: Destinations) -> Transfer:
-        recorder, tensors = self._recorder, destinations.values()
-        devices = {tensor.device for tensor in tensors}
-        for device in devices:
+        recorder, tensors = self._recorder, tensors_of(destinations)
+        for device in {tensor.device for tensor in tensors}:
             if device.type != "cpu" and (route := route_to(device)).failed_check:
                 recorder.note(f"{device}: {route.explanation}.")
-        recorder.device = " + ".join(sorted(map(str, devices)))
-        sizes = [(tensor.dtype, tensor.numel() * tensor.dtype.itemsize) for tensor in tensors]
-        recorder.precision = describe_precision(sizes)
-        recorder.bytes_loaded = sum(nbytes for _, nbytes in sizes)
+        recorder.describe(tensors)
         transfer = Transfer(destinations, make_writer)
         recorder.mark("Prepare the model's tensors")
         return transfer
 
-    def _fill_from_file(self, destinations: Destinations, transfer: Transfer, entry: Entry | None) -> None:
+    def _fill_from_file(self, names: Collection[str], transfer: Transfer, entry: Entry | None) -> None:
         self._recorder.source = "disk"
-        stored = [self.header.tensors[name] for name in destinations]
+        stored = [self.header.tensors[name] for name in names]
         taps: dict[str, Tap] = {"Keep in RAM": entry.store} if entry else {}
-        if self._reader is not None or (self._tensors is not None and destinations.keys() <= self._tensors.keys()):
-            source = TensorSource(self.tensors_in_ram(list(destinations)))
+        if self._reader is not None or (self._tensors is not None and self._tensors.keys() >= set(names)):
+            source = TensorSource(self.tensors_in_ram(list(names)))
             self._tensors = None
-            self._run("Copy weights into the model", Stream(source, plan_spans(stored), transfer, taps))
+            _run(self._recorder, "Copy weights into the model", Stream(source, plan_spans(stored), transfer, taps))
         else:
             self._tensors = None
-            self._read(self._plan_reads(stored), transfer, taps)
+            spans = self._plan_reads(stored)
+            job, self.hash_job = self.hash_job, None  # A second pass over the file has nothing new for it.
+            _read(self.file, self._recorder, spans, transfer, taps, job)
 
     def _plan_reads(self, stored: list[StoredTensor]) -> list[Span]:
         spans = plan_spans(stored, bridge_bytes=_BRIDGE_BYTES)
@@ -136,24 +176,42 @@ class Load:
         tail = plan_raw_spans(last, self.file.size) if self.file.size - last <= _BRIDGE_BYTES else []
         return head + spans + tail
 
-    def _read(self, spans: list[Span], transfer: Transfer, taps: dict[str, Tap], allow_direct: bool = True) -> None:
-        job, self.hash_job = self.hash_job, None  # A second pass over the file has nothing new for it.
-        with closing(FileSource(self.file.path, spans[-1].end if spans else 0, allow_direct)) as source:
-            stream = Stream(source, spans, transfer, (taps | {"Hash": job.offer}) if job else taps)
-            overlapping = [stream.reading, stream.writing, *stream.taps]
-            if job is not None:
-                job.expect(spans)
-                overlapping[-1] = job.hashing  # The tap only hands bytes over; the job's thread does the work.
-            try:
-                self._run("Read weights from disk", stream, overlapping)
-            finally:
-                self._recorder.bytes_read += stream.reading.bytes
-        self.file.require_unchanged()
 
-    def _run(self, phase: str, stream: Stream, overlapping: Sequence[Activity] = ()) -> None:
+def read_ahead(file: FileIdentity, recorder: Recorder, job: HashJob | None = None) -> None:
+    """Reads a whole file of any format in order, so that another reader finds it in the system's cache."""
+    _read(file, recorder, plan_raw_spans(0, file.size), Transfer({}, make_writer), {}, job, allow_direct=False)
+
+
+def _from_entry(entry: Entry, names: Collection[str], transfer: Transfer) -> Stream:
+    return Stream(entry, plan_spans(entry.layout[name] for name in names), transfer)
+
+
+def _read(
+    file: FileIdentity,
+    recorder: Recorder,
+    spans: list[Span],
+    transfer: Transfer,
+    taps: dict[str, Tap],
+    job: HashJob | None,
+    allow_direct: bool = True,
+) -> None:
+    with closing(FileSource(file.path, spans[-1].end if spans else 0, allow_direct)) as source:
+        stream = Stream(source, spans, transfer, (taps | {"Hash": job.offer}) if job else taps)
+        overlapping = [stream.reading, *([] if transfer.is_empty else [stream.writing]), *stream.taps]
+        if job is not None:
+            job.expect(spans)
+            overlapping[-1] = job.hashing  # The tap only hands bytes over; the job's thread does the work.
         try:
-            stream.run(self._recorder.advance)
+            _run(recorder, "Read weights from disk", stream, overlapping)
         finally:
-            self._recorder.mark(phase, stream.reading.bytes, overlapping)
-        if stream.transfer.pinning_failed:
-            self._recorder.note("The system refused pinned memory, so the upload was slower than it could be.")
+            recorder.bytes_read += stream.reading.bytes
+    file.require_unchanged()
+
+
+def _run(recorder: Recorder, phase: str, stream: Stream, overlapping: Sequence[Activity] = ()) -> None:
+    try:
+        stream.run(recorder.advance)
+    finally:
+        recorder.mark(phase, stream.reading.bytes, overlapping)
+    if stream.transfer.pinning_failed:
+        recorder.note("The system refused pinned memory, so the upload was slower than it could be.")

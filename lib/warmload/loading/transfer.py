@@ -1,37 +1,60 @@
 """Delivering spans to their tensors, on however many devices those are."""
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .buffers import Buffer, borrow_buffer, return_buffer
 from .cuda import CudaWriter
-from .plan import BUFFER_BYTES, Span
+from .plan import BUFFER_BYTES, Piece, Span
 from .writers import CpuWriter, Part, PlainWriter, Writer
 
 
-class Transfer:
-    """`destinations` maps stored tensors' names to the tensors that receive them."""
+class Portion(NamedTuple):
+    """A tensor that receives a stored tensor's elements, from `first_element` on until it is full."""
 
-    def __init__(self, destinations: Mapping[str, Tensor], make_writer: Callable[[torch.device], Writer]) -> None:
+    tensor: Tensor
+    first_element: int = 0
+
+
+# By name in the file: the tensor that receives it, or several, such as q, k and v of one matrix.
+Destinations = Mapping[str, Tensor | Sequence[Portion]]
+
+
+def portions_of(destination: Tensor | Sequence[Portion]) -> Sequence[Portion]:
+    return [Portion(destination)] if isinstance(destination, Tensor) else destination
+
+
+def tensors_of(destinations: Destinations) -> list[Tensor]:
+    return [portion.tensor for destination in destinations.values() for portion in portions_of(destination)]
+
+
+class Transfer:
+    """Pieces of a stored tensor that has no destination are passed over."""
+
+    def __init__(self, destinations: Destinations, make_writer: Callable[[torch.device], Writer]) -> None:
         self.pinning_failed = False
-        self._inference = any(tensor.is_inference() for tensor in destinations.values())
+        self.is_empty = not destinations
+        self._inference = any(tensor.is_inference() for tensor in tensors_of(destinations))
         self._pinned: list[Tensor] = []
         self._borrowed: list[Tensor] = []
-        self._routes: dict[str, tuple[Tensor, Writer]] = {}
+        self._routes: dict[str, list[tuple[Tensor, int, Writer]]] = {}
         self._addresses: dict[tuple[str, torch.dtype], int] = {}  # In RAM, where bytes of that dtype go unchanged.
         self._writers: dict[torch.device | None, Writer] = {}
-        for name, tensor in destinations.items():
-            tensor = tensor.detach()
-            # A tensor subclass on the CPU may not keep its values at its address.
-            device = None if tensor.is_cpu and type(tensor) is not Tensor else tensor.device
-            if device not in self._writers:
-                self._writers[device] = PlainWriter() if device is None else make_writer(device)
-            self._routes[name] = (tensor, self._writers[device])
-            if isinstance(self._writers[device], CpuWriter) and tensor.is_contiguous():
-                self._addresses[name, tensor.dtype] = tensor.data_ptr()
+        for name, destination in destinations.items():
+            for tensor, first_element in portions_of(destination):
+                tensor = tensor.detach()
+                # A tensor subclass on the CPU may not keep its values at its address.
+                device = None if tensor.is_cpu and type(tensor) is not Tensor else tensor.device
+                if device not in self._writers:
+                    self._writers[device] = PlainWriter() if device is None else make_writer(device)
+                writer = self._writers[device]
+                self._routes.setdefault(name, []).append((tensor, first_element, writer))
+                if isinstance(destination, Tensor) and isinstance(writer, CpuWriter) and tensor.is_contiguous():
+                    self._addresses[name, tensor.dtype] = tensor.data_ptr()
         self._card = next((writer for writer in self._writers.values() if isinstance(writer, CudaWriter)), None)
 
     def new_buffer(self) -> Buffer:
@@ -67,10 +90,9 @@ class Transfer:
                 raw = buffer.holding(raw)
             batches: dict[Writer, list[Part]] = {}
             for piece in span.pieces:
-                destination, writer = self._routes[piece.tensor.name]
-                piece_bytes = raw[piece.start - span.start : piece.end - span.start]
-                part = Part(destination, piece.first_element, piece_bytes, piece.tensor.dtype)
-                batches.setdefault(writer, []).append(part)
+                for destination, first_element, writer in self._routes.get(piece.tensor.name, ()):
+                    if (part := _part_for(destination, first_element, piece, raw, span.start)) is not None:
+                        batches.setdefault(writer, []).append(part)
             for writer, parts in batches.items():
                 fence = writer.write(parts)
                 if fence is not None:
@@ -82,3 +104,12 @@ class Transfer:
         self._pinned.clear()
         while self._borrowed:
             return_buffer(self._borrowed.pop())
+
+
+def _part_for(destination: Tensor, first_element: int, piece: Piece, raw: Tensor, raw_start: int) -> Part | None:
+    dtype = piece.tensor.dtype
+    origin = piece.tensor.start + first_element * dtype.itemsize
+    start, end = max(piece.start, origin), min(piece.end, origin + destination.numel() * dtype.itemsize)
+    if start >= end:
+        return None
+    return Part(destination, (start - origin) // dtype.itemsize, raw[start - raw_start : end - raw_start], dtype)

@@ -1,6 +1,7 @@
 """The recent loads of one host, for the console, the panel and the API."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
@@ -19,11 +20,12 @@ def explain(error: BaseException) -> str:
 
 
 class LoadLog:
-    """Written by one load at a time. Readers need no lock, since `reports` is replaced whole."""
+    """One load runs at a time. Readers need no lock, since `reports` is replaced whole."""
 
     def __init__(self) -> None:
         self.reports: tuple[LoadReport, ...] = ()  # Newest first.
         self.running: Recorder | None = None
+        self._lock = threading.Lock()
 
     @contextmanager
     def recording(self, checkpoint: str) -> Iterator[Recorder]:
@@ -38,16 +40,21 @@ class LoadLog:
             raise
         finally:
             bar.close()
-            self._add(recorder.finish(error))
+            self.add(recorder.finish(error))
             self.running = None
 
-    def _add(self, report: LoadReport) -> None:
-        earlier = self.reports
-        # A host without a model retries its bad checkpoint on every request.
-        if report.error and earlier and (earlier[0].checkpoint, earlier[0].error) == (report.checkpoint, report.error):
-            earlier = earlier[1:]
-        self.reports = (report, *earlier)[:KEPT_LOADS]
+    def add(self, report: LoadReport) -> None:
+        with self._lock:
+            earlier = self.reports
+            # A host without a model retries its bad checkpoint on every request.
+            if report.error and (report.checkpoint, report.error) in [(r.checkpoint, r.error) for r in earlier[:1]]:
+                earlier = earlier[1:]
+            self.reports = (report, *earlier)[:KEPT_LOADS]
         say(report.summary())
+
+    def amend(self, started_at: float, change: Callable[[LoadReport], LoadReport]) -> None:
+        with self._lock:
+            self.reports = tuple(change(r) if r.started_at == started_at and not r.error else r for r in self.reports)
 
 
 class _ConsoleBar:

@@ -1,9 +1,12 @@
 """Collecting a load's phases and progress while it runs."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
+from torch import Tensor
+
+from ..checkpoint.dtypes import describe_precision
 from ..units import format_bytes, format_seconds, format_speed
 from .activity import Activity
 from .report import LoadReport, Phase
@@ -40,7 +43,7 @@ class Recorder:
         self.progress: Progress | None = None
         self.progress_listeners: list[Callable[[Progress], None]] = []
         self._phases: list[Phase] = []
-        self._started_at = time.time()
+        self.started_at = time.time()
         self._origin = time.perf_counter()
         self._claimed = 0.0
 
@@ -51,6 +54,12 @@ class Recorder:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def describe(self, loaded: Collection[Tensor]) -> None:
+        sizes = [(tensor.dtype, tensor.numel() * tensor.dtype.itemsize) for tensor in loaded]
+        self.device = " + ".join(sorted(map(str, {tensor.device for tensor in loaded})))
+        self.precision = describe_precision(sizes)
+        self.bytes_loaded = sum(nbytes for _, nbytes in sizes)
 
     def advance(self, done_bytes: int, total_bytes: int) -> None:
         self.progress = Progress(done_bytes, total_bytes, self.elapsed - self._claimed)
@@ -75,7 +84,7 @@ class Recorder:
             bytes_loaded=self.bytes_loaded,
             precision=self.precision,
             device=self.device,
-            started_at=self._started_at,
+            started_at=self.started_at,
             missing=self.missing,
             notes=tuple(self.notes),
         )

@@ -1,6 +1,6 @@
 """The record of one load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..units import format_bytes, format_seconds, format_speed
 
@@ -33,17 +33,26 @@ class LoadReport:
 
     @property
     def speed(self) -> str:
-        """The pace of the phases that moved weights."""
-        seconds = sum(phase.seconds for phase in self.phases if phase.bytes)
-        return format_speed(self.bytes_read or self.bytes_loaded, seconds)
+        """The pace of the slowest step in moving the weights."""
+        move = self._longest_move
+        return format_speed(move.bytes, move.seconds) if move else ""
+
+    @property
+    def _longest_move(self) -> Phase | None:
+        return max((phase for phase in self.phases if phase.bytes), key=lambda phase: phase.seconds, default=None)
+
+    def followed_by(self, name: str, seconds: float, nbytes: int) -> "LoadReport":
+        """Adds work that a host put off until the model was first used."""
+        phase = Phase(name, seconds, nbytes, self.seconds)
+        return replace(self, seconds=self.seconds + seconds, phases=(*self.phases, phase))
 
     def summary(self) -> str:
         if self.error:
             return f"{self.checkpoint} was not loaded. {self.error}"
         origin = "RAM" if self.source == "ram" else self.source
         details = []
-        if self.speed:
-            details.append(f"{format_bytes(self.bytes_read or self.bytes_loaded)} at {self.speed}")
+        if self._longest_move and self.speed:
+            details.append(f"{format_bytes(self._longest_move.bytes)} at {self.speed}")
         if self.precision:
             details.append(f"{self.precision} on {self.device}")
         if self.phases:

@@ -29,9 +29,9 @@ def add_panel(log: LoadLog, status: Callable[[], Status], busy_selector: str) ->
         poll = gr.Button("Refresh", elem_id="warmload_poll")
     shown = gr.State(None)
 
-    def refresh(shown_version: float | None) -> tuple[Any, ...]:
+    def refresh(shown_version: str | None) -> tuple[Any, ...]:
         recorder, reports = log.running, log.reports
-        version = reports[0].started_at if reports else 0.0
+        version = str([(report.started_at, report.seconds) for report in reports[:2]])
         # Sending the list again would close what the user has opened.
         history = gr.update() if version == shown_version else render_loads(reports)
         return render_status(status()), render_running(recorder), history, version
