@@ -285,12 +285,12 @@ def test_reload_ui_doubles_no_patch_and_keeps_the_cache(models):
         assert len(host.adapter.service.log.reports) == 3
 
 
-@pytest.mark.parametrize(("change", "reason"), [("fork", "no adapter for Forge"), ("seam", "sd_vae.store_base_vae")])
+@pytest.mark.parametrize(("change", "reason"), [("fork", "no adapter for SD.Next"), ("seam", "sd_vae.store_base_vae")])
 def test_an_unknown_host_keeps_its_loader_and_gets_one_line(models, tmp_path, capsys, change, reason):
     with start(models, A, warmload=False) as host:
         stock = host.sd_models.reload_model_weights
         if change == "fork":
-            host.sd_models.forge_model_reload = None
+            host.sd_models.load_diffuser = None
         else:
             (source := tmp_path / "sd_vae.py").write_text("def store_base_vae(model, device): ...")
             host.sd_vae.__file__ = str(source)

@@ -13,7 +13,7 @@ from support.files import noise
 
 ROOT = Path(__file__).parents[2]
 _FOLDER = str(Path(__file__).parent / "stand_in_host")
-_PER_START = ("modules", "networks", "warmload.hosts.a1111")
+_PER_START = ("modules", "networks", "warmload.hosts.a1111", "warmload.hosts.webui")
 
 
 def checkpoint(seed, *, width=768, dtype=torch.float16, without=()):

@@ -1,7 +1,8 @@
 """Wrapping a host's functions in a way that survives other extensions doing the same."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,10 +49,27 @@ class Patches:
                 setattr(owner, name, patch.original)
                 del self._patches[owner, name]
 
-    def is_replaced_by_others(self, module: Any, name: str) -> bool:
+    def is_replaced_by_others(self, module: Any, name: str, defined_in: Any = None) -> bool:
         """Whether a call to a module's function passes through code that is neither the host's nor ours."""
         function = getattr(module, name)
         patch = self._patches.get((module, name))
         if patch is not None and function is patch.wrapper:
             function = patch.original
-        return getattr(function, "__globals__", None) is not vars(module)
+        while _is_decorated_by_torch(function):
+            function = function.__wrapped__
+        return getattr(function, "__globals__", None) is not vars(defined_in or module)
+
+
+def _is_decorated_by_torch(function: Any) -> bool:
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith("torch.") and hasattr(function, "__wrapped__")
+
+
+@contextmanager
+def wrapped(owner: Any, name: str, handler: Function) -> Iterator[None]:
+    patches = Patches()
+    patches.wrap(owner, name, handler)
+    try:
+        yield
+    finally:
+        patches.undo()

@@ -18,9 +18,9 @@ class Service:
         self.log = LoadLog()
         self.chosen_budget_bytes: int | None = None
 
-    def rebudget(self, weights: Iterable[Tensor] = ()) -> None:
-        """Called before each load and each generation with the model's tensors."""
-        on_cpu = sum(tensor.numel() * tensor.dtype.itemsize for tensor in weights if tensor.is_cpu)
+    def rebudget(self, weights: Iterable[Tensor] = (), incoming_bytes: int = 0) -> None:
+        """Called before each load and each generation with the model's tensors, or the size of the next."""
+        on_cpu = max(incoming_bytes, sum(tensor.numel() * tensor.dtype.itemsize for tensor in weights if tensor.is_cpu))
         held = self.cache.held_bytes
         self.cache.budget_bytes = cache_budget(measure_memory(), held, on_cpu, self.chosen_budget_bytes)
 

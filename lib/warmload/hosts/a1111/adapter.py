@@ -1,25 +1,23 @@
 """Takes over A1111's checkpoint loader. Every way of switching ends in one of two functions wrapped here."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
-from modules import devices, hashes, processing, script_callbacks, sd_models, sd_models_config, sd_vae, shared, timer
+from modules import devices, hashes, processing, sd_models, sd_models_config, sd_vae, shared, timer
 
-from ...cache.budget import parse_budget
 from ...checkpoint.errors import CheckpointError
 from ...checkpoint.identity import FileIdentity
 from ...console import say
 from ...timing.log import explain
-from ...timing.recorder import Progress
-from ...ui.status import Status
-from ..patches import Function, Patches
-from ..service import Service
-from . import conditioning, phases, placement, recovery, settings, vae, web
+from ..patches import Function
+from ..webui import phases, settings, vae, web
+from ..webui.adapter import WebUiAdapter, Wrapper
+from ..webui.hashes import Hashes
+from . import conditioning, placement, recovery
 from .blueprint import BLUEPRINTS
-from .hashes import Hashes
 from .switch import Switch
 
 _FUNCTIONS_THAT_SEE_WEIGHTS = (
@@ -35,21 +33,15 @@ class _ThisThread(threading.local):
     generating = False
 
 
-class Adapter:
-    """Outside a switch of our own, and in other threads, each wrapped function behaves as it always did."""
-
+class Adapter(WebUiAdapter):
     def __init__(self) -> None:
-        self.service = Service()
-        self._patches = Patches()
-        self._hashes = Hashes()
+        super().__init__(Hashes(retitles_selection=True))
         self._here = _ThisThread()
-        self._one_switch_at_a_time = threading.RLock()  # The start-up load is outside the host's queue.
         self._refused_replacement: FileIdentity | None = None
-        self._settings_problem: str | None = None
         self._vae_dtype_at_start: torch.dtype | None = None
 
-    def install(self) -> None:
-        for owner, name, handler in (
+    def _wrappers(self) -> Iterable[Wrapper]:
+        return (
             (sd_models, "reload_model_weights", self._reload_model_weights),
             (sd_models, "load_model", self._load_model),
             (sd_models, "get_checkpoint_state_dict", self._get_checkpoint_state_dict),
@@ -62,35 +54,11 @@ class Adapter:
             (hashes, "sha256", self._hashes.sha256),
             (timer.Timer, "record", self._record_step),
             (processing, "process_images_inner", self._generate),
-        ):
-            self._patches.wrap(owner, name, handler)
-        script_callbacks.on_ui_settings(lambda: settings.register(self._apply_settings))
-        script_callbacks.on_ui_tabs(lambda: web.tabs(self.service.log, self._status))
-        script_callbacks.on_app_started(lambda demo, app: web.add_routes_behind_login(app, self.service.log))
+        )
 
-    def uninstall(self) -> None:
-        with self._one_switch_at_a_time:
-            self._patches.undo()
-
-    # Settings
-
-    def _read_budget_setting(self) -> None:
-        try:
-            self.service.chosen_budget_bytes, self._settings_problem = parse_budget(settings.ram_budget()), None
-        except ValueError as error:
-            self.service.chosen_budget_bytes, self._settings_problem = None, f"{error} The automatic budget applies."
-
-    def _apply_settings(self) -> None:
-        self._read_budget_setting()
-        if settings.is_enabled():
-            model = sd_models.model_data.sd_model
-            self.service.rebudget(model.parameters() if model is not None else ())
-        else:
-            self.service.cache.budget_bytes = 0
-
-    def _status(self) -> Status:
-        off = None if settings.is_enabled() else "Warmload is switched off in Settings, so the web UI loads by itself."
-        return self.service.status(notice for notice in (off, self._settings_problem) if notice)
+    def _running_weights(self) -> Iterable[torch.Tensor]:
+        model = sd_models.model_data.sd_model
+        return model.parameters() if model is not None else ()
 
     # The two entrances
 
@@ -190,7 +158,7 @@ class Adapter:
                 if switch is not None and switch.touched:
                     recovery.free_failed_load(error, switch.half_built)
                     self._restore(previous)
-                recovery.reselect(previous, instead_of=info)
+                settings.reselect(previous, instead_of=info)
             raise
 
     def _restore(self, previous: Any) -> None:
@@ -205,28 +173,12 @@ class Adapter:
 
     @contextmanager
     def _switching(self, info: Any) -> Iterator[Switch]:
-        job_text = shared.state.textinfo
-
-        def show_in_progress_bar(progress: Progress) -> None:
-            shared.state.textinfo = f"Loading the checkpoint: {progress}"
-
-        with self._hashes.paused(), self.service.log.recording(info.name.replace("\\", "/")) as recorder:
-            recorder.progress_listeners.append(show_in_progress_bar)
-            self._read_budget_setting()
+        with self._recording(info) as recorder:
             switch = self._here.switch = Switch(info, recorder, self.service, self._hashes)
             try:
                 yield switch
-            except BaseException:
-                self._hashes.abandon(info.filename)
-                raise
             finally:
-                self._here.switch, shared.state.textinfo = None, job_text
-                self._hashes.no_more_bytes(info.filename)
-            if sd_models.model_data.sd_model is not None:
-                self._hashes.catch_up(sd_models.model_data.sd_model)
-                recorder.mark("Finish the hash")
-            if self._hashes.is_pending(info.filename):
-                recorder.note("Its hash is being finished in the background.")
+                self._here.switch = None
         for warning in switch.warnings:
             web.warn(warning)
 

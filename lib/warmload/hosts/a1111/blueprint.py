@@ -1,7 +1,7 @@
 """What a model was like when it was built, so that a used one can be made as good as new."""
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from ...checkpoint.contents import part_of
 from ...checkpoint.identity import FileIdentity
 from ...loading.slots import Slot, slots_of
+from ..webui.structure import Structure
 
 _SMALL_ELEMENTS = 1 << 16  # Schedules, norms and position ids. Larger tensors are built uninitialised.
-_HARMLESS_HOOK_PACKAGES = ("modules", "tomesd")
 
 
 class Blueprint:
@@ -32,12 +32,7 @@ class Blueprint:
             for slot in slots
             if not slot.tensor.is_meta and slot.tensor.numel() <= _SMALL_ELEMENTS
         }
-        self._places, self._hooks = _structure(model)
-
-    def is_altered(self, model: nn.Module) -> bool:
-        """Whether an extension has replaced layers or left hooks, which a new model would not have."""
-        places, hooks = _structure(model)
-        return places != self._places or not hooks <= self._hooks
+        self.structure = Structure(model)
 
     def reset(self, slots: list[Slot], covered: Collection[str], inherited_parts: Collection[str]) -> None:
         """Undoes the earlier checkpoints wherever the next one would not overwrite them."""
@@ -67,25 +62,3 @@ def remove_loras(model: nn.Module, parts: Collection[str]) -> None:
 
 def _usable(dtype: torch.dtype) -> torch.dtype:
     return torch.float16 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
-
-
-def _structure(model: nn.Module) -> tuple[set[tuple[int, str]], set[int]]:
-    """Where the parameters live, and the foreign hooks. Neither changes when the host hijacks the model."""
-    places: set[tuple[int, str]] = set()
-    hooks: set[int] = set()
-    for module in _all_modules(model):
-        places.update((id(module), name) for name, tensor in module._parameters.items() if tensor is not None)
-        for table in (module._forward_pre_hooks, module._forward_hooks):
-            for key, hook in table.items():
-                if str(getattr(hook, "__module__", "")).partition(".")[0] not in _HARMLESS_HOOK_PACKAGES:
-                    hooks.add(key)
-    return places, hooks
-
-
-def _all_modules(model: nn.Module) -> Iterator[nn.Module]:
-    """`model.modules()` at a fraction of the cost, which matters in a switch of a tenth of a second."""
-    waiting = [model]
-    while waiting:
-        module = waiting.pop()
-        yield module
-        waiting += [child for child in module._modules.values() if child is not None]

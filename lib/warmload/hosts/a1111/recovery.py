@@ -3,7 +3,7 @@
 import traceback
 from typing import Any
 
-from modules import sd_models, shared
+from modules import sd_models
 
 from .blueprint import BLUEPRINTS
 from .placement import freeing_vram
@@ -52,12 +52,6 @@ def discard_running_model() -> None:
     if model is not None:
         data.loaded_sd_models[:] = [other for other in data.loaded_sd_models if other is not model]
         sd_models.send_model_to_trash(model)
-
-
-def reselect(previous: Any, instead_of: Any) -> None:
-    selected = sd_models.checkpoint_aliases.get(shared.opts.data.get("sd_model_checkpoint"))
-    if selected is not None and selected.filename == instead_of.filename and not sd_models.SkipWritingToConfig.skip:
-        shared.opts.data["sd_model_checkpoint"] = previous.title
 
 
 def _is_trashed(model: Any) -> bool:

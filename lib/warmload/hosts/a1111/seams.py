@@ -1,11 +1,7 @@
 """The functions of A1111 1.10 that the adapter relies on."""
 
-import ast
-import importlib
-from pathlib import Path
-
 SEAMS = {
-    "sd_models": {
+    "modules.sd_models": {
         "reload_model_weights": "sd_model, info, forced_reload",
         "load_model": "checkpoint_info, already_loaded_state_dict",
         "load_model_weights": "model, checkpoint_info, state_dict, timer",
@@ -19,30 +15,12 @@ SEAMS = {
         "send_model_to_trash": "m",
         "get_empty_cond": "sd_model",
     },
-    "sd_models_config": {
+    "modules.sd_models_config": {
         "find_checkpoint_config": "state_dict, info",
         "guess_model_config_from_state_dict": "sd, filename",
         "is_using_v_parameterization_for_sd2": "state_dict",
     },
-    "sd_vae": {"store_base_vae": "model", "load_vae_dict": "filename, map_location"},
-    "hashes": {"sha256": "filename, title, use_addnet_hash"},
-    "processing": {"process_images_inner": "p"},
+    "modules.sd_vae": {"store_base_vae": "model", "load_vae_dict": "filename, map_location"},
+    "modules.hashes": {"sha256": "filename, title, use_addnet_hash"},
+    "modules.processing": {"process_images_inner": "p"},
 }
-
-
-def first_difference() -> str | None:
-    """Reads the host's source, since other extensions may already have wrapped the functions."""
-    for module_name, functions in SEAMS.items():
-        try:
-            source = Path(importlib.import_module(f"modules.{module_name}").__file__ or "").read_bytes()
-        except (ImportError, OSError):
-            return f"it has no {module_name}.py"
-        found = {
-            node.name: ", ".join(argument.arg for argument in node.args.args)
-            for node in ast.parse(source).body
-            if isinstance(node, ast.FunctionDef)
-        }
-        for name, arguments in functions.items():
-            if found.get(name) != arguments:
-                return f"{module_name}.{name} {'takes other arguments' if name in found else 'is missing'}"
-    return None

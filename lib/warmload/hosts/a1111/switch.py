@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from modules import devices, sd_models, sd_models_config, shared
 from torch import Tensor
 
@@ -22,9 +21,11 @@ from ...loading.slots import Slot, misfits, require_fit, slots_of
 from ...timing.recorder import Recorder
 from ..patches import Function
 from ..service import Service
-from . import checks, conditioning, placement, prediction
+from ..webui import prediction
+from ..webui.hashes import Hashes
+from ..webui.pickles import read_pickle
+from . import checks, conditioning, placement
 from .blueprint import BLUEPRINTS, Blueprint, remove_loras
-from .hashes import Hashes
 
 StateDict = dict[str, Any]
 
@@ -166,7 +167,7 @@ class Switch:
         if blueprint.damaged and self._contents.missing_parts:
             return "a failed load left nothing whole to inherit"
         # A refiner or hires pass must keep the hooks and layers that its own image has added.
-        if not generating and blueprint.is_altered(model):
+        if not generating and blueprint.structure.is_altered(model):
             return "an extension has changed the previous one"
         return None
 
@@ -232,14 +233,4 @@ def _layers(shapes: dict[str, tuple[int, ...]]) -> set[str]:
 
 
 def _read_pickle(info: Any) -> dict[str, Tensor]:
-    """Through the host's reader, which checks a pickle before it runs it."""
-    try:
-        state_dict = sd_models.read_state_dict(info.filename, map_location="cpu")
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise CheckpointError(
-            f"{info.name} was refused by the web UI's reader: it is damaged, unsafe or not a checkpoint. "
-            "The console has the details. Download it again, as safetensors if you can."
-        ) from error
-    return {name: value for name, value in state_dict.items() if isinstance(value, torch.Tensor)}
+    return read_pickle(info.name, partial(sd_models.read_state_dict, info.filename, map_location="cpu"))

@@ -1,4 +1,4 @@
-"""The tab, the routes and the pop-up messages inside A1111."""
+"""The tab, the routes and the pop-up messages inside a web UI."""
 
 import html
 import warnings
@@ -16,9 +16,9 @@ from ...ui.routes import add_routes
 from ...ui.status import Status
 
 
-def tabs(log: LoadLog, status: Callable[[], Status]) -> list[tuple[gr.Blocks, str, str]]:
+def tabs(log: LoadLog, status: Callable[[], Status], dropdown: str) -> list[tuple[gr.Blocks, str, str]]:
     with gr.Blocks(analytics_enabled=False) as tab:
-        add_panel(log, status, busy_selector="#setting_sd_model_checkpoint")
+        add_panel(log, status, busy_selector=dropdown)
     return [(tab, "Warmload", "warmload")]
 
 

@@ -24,6 +24,15 @@ _PLAIN_WORDS = {
     "script callbacks": "Run the extensions' callbacks",
     "scripts callbacks": "Run the extensions' callbacks",
     "calculate empty prompt": "Encode the empty prompt",
+    "cache state dict": "Discard the previous model",
+    "memory cleanup": "Discard the previous model",
+    "forge model load": "Put the model together",
+    "forge solving config": "Identify the architecture",
+    "forge instantiate config": "Build an empty model",
+    "forge load real models": "Build the layers and tokenizers",
+    "forge set components": "Put the model together",
+    "forge finalize": "Put the model together",
+    "apply text encoder": "Apply the text encoder setting",
 }
 
 

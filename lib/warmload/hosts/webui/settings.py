@@ -1,8 +1,9 @@
-"""Warmload's section of the Settings tab."""
+"""The host's options: our section of the Settings tab, and the selected checkpoint."""
 
 from collections.abc import Callable
+from typing import Any
 
-from modules import shared
+from modules import sd_models, shared
 
 from ...cache.budget import AUTOMATIC
 
@@ -26,3 +27,9 @@ def is_enabled() -> bool:
 
 def ram_budget() -> object:
     return shared.opts.data.get(RAM_BUDGET, AUTOMATIC)
+
+
+def reselect(previous: Any, instead_of: Any) -> None:
+    selected = sd_models.checkpoint_aliases.get(shared.opts.data.get("sd_model_checkpoint"))
+    if selected is not None and selected.filename == instead_of.filename and not sd_models.SkipWritingToConfig.skip:
+        shared.opts.data["sd_model_checkpoint"] = previous.title

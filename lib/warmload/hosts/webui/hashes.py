@@ -28,11 +28,13 @@ class _Pending:
 class Hashes:
     """Only the newest unfinished job reads, and none during a switch, so a hard disk serves one stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, retitles_selection: bool) -> None:
+        """A1111 writes the hash into the name of the selected checkpoint. The forks leave that alone."""
+        self._retitles_selection = retitles_selection
         self._lock = threading.RLock()
         self._pending: dict[str, _Pending] = {}  # By file name, newest last.
         self._seen: dict[Path, FileIdentity] = {}
-        self._paused = False
+        self._pauses = 0
         self._deferring = threading.local()
 
     def begin(self, info: Any, file: FileIdentity) -> HashJob | None:
@@ -73,20 +75,20 @@ class Hashes:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._schedule(paused=True)
+        self._schedule(more_pauses=1)
         try:
             yield
         finally:
-            self._schedule(paused=False)
+            self._schedule(more_pauses=-1)
 
     @contextmanager
-    def deferred(self) -> Iterator[None]:
-        """The host asks for the hash before the weights. Here it is told that there is none yet."""
-        self._deferring.active = True
+    def deferred(self, active: bool = True) -> Iterator[None]:
+        """The host asks for the hash during its load. Here it is told that there is none yet."""
+        before, self._deferring.active = getattr(self._deferring, "active", False), active
         try:
             yield
         finally:
-            self._deferring.active = False
+            self._deferring.active = before
 
     def sha256(self, original: Function, filename: str, title: str, use_addnet_hash: bool = False) -> Any:
         if filename in self._pending and not use_addnet_hash:
@@ -101,7 +103,7 @@ class Hashes:
             if pending is None:
                 return
             self._pending[filename] = pending
-            self._schedule(self._paused)
+            self._schedule()
         pending.job.finish()
         pending.may_read.set()
         while not pending.job.wait(0.1):
@@ -118,11 +120,11 @@ class Hashes:
         with self._lock:
             self._label(model.sd_checkpoint_info, [model])
 
-    def _schedule(self, paused: bool) -> None:
+    def _schedule(self, more_pauses: int = 0) -> None:
         with self._lock:
-            self._paused = paused
+            self._pauses += more_pauses
             for position, pending in enumerate(reversed(self._pending.values())):
-                (pending.may_read.clear if paused or position else pending.may_read.set)()
+                (pending.may_read.clear if self._pauses or position else pending.may_read.set)()
 
     def _on_done(self, filename: str, job: HashJob) -> None:
         with self._lock:
@@ -135,11 +137,11 @@ class Hashes:
                     cache.dump_cache()
             finally:
                 del self._pending[filename]
-                self._schedule(self._paused)
-            self._label(pending.info, list(sd_models.model_data.loaded_sd_models))
+                self._schedule()
+            self._label(pending.info, _loaded_models())
 
     def _label(self, info: Any, models: list[Any]) -> None:
-        """Does what `load_model_weights` would have done with the hash."""
+        """Does what the host's loader would have done with the hash."""
         if info.filename in self._pending or not hashes.sha256_from_cache(info.filename, _key(info)):
             return
         old_title = info.title
@@ -151,13 +153,19 @@ class Hashes:
             info.title, info.short_title = listed.title, listed.short_title
         else:
             info.calculate_shorthash()
-        if shared.opts.data.get("sd_model_checkpoint") == old_title:
+        if self._retitles_selection and shared.opts.data.get("sd_model_checkpoint") == old_title:
             shared.opts.data["sd_model_checkpoint"] = info.title
         for model in models:
             if model.sd_checkpoint_info.filename == info.filename:
                 model.sd_model_hash = info.shorthash
                 if sd_models.model_data.sd_model in (model, None):
                     shared.opts.data["sd_checkpoint_hash"] = info.sha256
+
+
+def _loaded_models() -> list[Any]:
+    data = sd_models.model_data
+    models = getattr(data, "loaded_sd_models", [data.sd_model])  # Forge has only one, or a dummy.
+    return [model for model in models if hasattr(model, "sd_checkpoint_info")]
 
 
 def _key(info: Any) -> str:

@@ -1,0 +1,1 @@
+"""What A1111 and all its forks have in common."""
