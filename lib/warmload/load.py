@@ -64,8 +64,7 @@ class Load:
                 return
         with self._cache.filling(self.file, self.header, {**wanted, **self._as_stored(keep)}) as entry:
             if entry is None:
-                budget = format_bytes(self._cache.budget_bytes)
-                self._recorder.note(f"Not kept in RAM: it does not fit the cache's budget of {budget}.")
+                self._note_no_room(self._cache)
             self._fill_from_file(entry.layout if entry else destinations, transfer, entry)
 
     def is_warm(self, names: Collection[str]) -> bool:
@@ -85,6 +84,11 @@ class Load:
             if entry is not None:
                 self._fill_from_file(names, Transfer({}, make_writer), entry)
             return entry is not None
+
+    def pass_by_cache(self) -> None:
+        if self._cache is not None:
+            self._note_no_room(self._cache)
+            self._cache = None
 
     def peek(self, name: str) -> Tensor:
         """A private copy of one tensor, which is no part of the load's record and changes no cache."""
@@ -119,6 +123,10 @@ class Load:
     def read_ahead(self) -> None:
         job, self.hash_job = self.hash_job, None
         read_ahead(self.file, self._recorder, job)
+
+    def _note_no_room(self, cache: WarmCache) -> None:
+        budget = format_bytes(cache.budget_bytes)
+        self._recorder.note(f"Not kept in RAM: {self.file.path.name} does not fit the cache's budget of {budget}.")
 
     def _as_stored(self, names: Collection[str]) -> Wanted:
         return {name: self.header.tensors[name].dtype for name in names}

@@ -49,6 +49,8 @@ def identify(shapes: Shapes) -> Contents:
     if any(name.startswith(UNET_PREFIX) and not _is_lora(name) for name in shapes):
         missing = tuple(part for part, prefixes in OPTIONAL_PARTS.items() if not _has(shapes, prefixes))
         return Contents(CHECKPOINT, _architecture(shapes), missing)
+    if any(name.endswith(".qweight") for name in shapes):  # SVDQuant keeps a low-rank branch, named as LoRAs are.
+        return Contents("bare diffusion model")
     if any(map(_is_lora, shapes)):
         return Contents("LoRA")
     if _has(shapes, _CONTROLNET_PREFIXES):

@@ -25,6 +25,7 @@ class LoadLog:
     def __init__(self) -> None:
         self.reports: tuple[LoadReport, ...] = ()  # Newest first.
         self.running: Recorder | None = None
+        self.reading_ahead: Recorder | None = None
         self._lock = threading.Lock()
 
     @contextmanager

@@ -62,9 +62,12 @@ class Recorder:
         self.bytes_loaded = sum(nbytes for _, nbytes in sizes)
 
     def advance(self, done_bytes: int, total_bytes: int) -> None:
-        self.progress = Progress(done_bytes, total_bytes, self.elapsed - self._claimed)
+        self.show(Progress(done_bytes, total_bytes, self.elapsed - self._claimed))
+
+    def show(self, progress: Progress) -> None:
+        self.progress = progress
         for listener in self.progress_listeners:
-            listener(self.progress)
+            listener(progress)
 
     def mark(self, name: str, nbytes: int = 0, overlapping: Iterable[Activity] = ()) -> None:
         """Ends a phase. An instant one is left to the next, to keep the list short."""

@@ -7,11 +7,15 @@ function startWarmloadPanel(busySelector) {
     corner.id = "warmload_corner";
     (find(".gradio-container") ?? document.body).append(corner);
 
+    // Forge's dropdown shows no spinner while its choice is being read.
+    let ticksToWatch = 0;
+    find(busySelector)?.addEventListener("focusout", () => (ticksToWatch = 4));
+
     function tick() {
         if (document.hidden) return;
         const panelIsShown = isShown(find("#warmload_panel"));
         const running = find("#warmload_running .warmload-running");
-        const isBusy = isShown(find(`${busySelector} .progress-text`));
+        const isBusy = ticksToWatch-- > 0 || isShown(find(`${busySelector} .progress-text`));
         if (panelIsShown || isBusy || running) find("#warmload_poll")?.click();
         corner.replaceChildren(...(running && !panelIsShown ? [running.cloneNode(true)] : []));
     }

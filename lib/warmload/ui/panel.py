@@ -30,7 +30,7 @@ def add_panel(log: LoadLog, status: Callable[[], Status], busy_selector: str) ->
     shown = gr.State(None)
 
     def refresh(shown_version: str | None) -> tuple[Any, ...]:
-        recorder, reports = log.running, log.reports
+        recorder, reports = log.running or log.reading_ahead, log.reports
         version = str([(report.started_at, report.seconds) for report in reports[:2]])
         # Sending the list again would close what the user has opened.
         history = gr.update() if version == shown_version else render_loads(reports)

@@ -14,7 +14,6 @@ from modules import devices, sd_models, sd_models_config, shared
 from torch import Tensor
 
 from ...checkpoint.contents import EMA_PREFIX, OPTIONAL_PARTS, Contents, identify
-from ...checkpoint.errors import CheckpointError
 from ...checkpoint.identity import FileIdentity
 from ...load import Load
 from ...loading.slots import Slot, misfits, require_fit, slots_of

@@ -1,0 +1,77 @@
+"""Asking Forge what it would build from a selection, and refusing one that lacks a part."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from backend import loader
+from modules import shared
+
+from ...checkpoint.contents import CHECKPOINT, OPTIONAL_PARTS, UNKNOWN
+from ...checkpoint.errors import CheckpointError
+from ..forks.design import Design, describe_config
+from ..forks.switch import Switch
+
+_CHROMA_KEY = "distilled_guidance_layer."  # Forge takes Chroma for Flux at this stage, but builds no CLIP for it.
+
+
+def rehearse(switch: Switch) -> Design:
+    """The host's reader must be handing out placeholders."""
+    filename, *modules = switch.files
+    parts, config = loader.split_state_dict(filename, additional_state_dicts=modules)
+    _refuse_without(switch, _missing_parts(parts, config))
+    yaml = Path(filename).with_suffix(".yaml")
+    traits = describe_config(config) | {
+        "prediction type": (config.model_type, config.ztsnr, yaml.read_bytes() if yaml.is_file() else None),
+        "list of embeddings": _embeddings(),
+    }
+    return Design(parts, traits)
+
+
+def require_some_modules(switch: Switch) -> None:
+    """The part of that check which needs no rehearsal."""
+    contents = switch.contents
+    if len(switch.files) == 1 and contents.kind != UNKNOWN:
+        _refuse_without(switch, list(contents.missing_parts if contents.kind == CHECKPOINT else OPTIONAL_PARTS))
+
+
+def _refuse_without(switch: Switch, missing: list[str]) -> None:
+    if missing:
+        names = " and no ".join(dict.fromkeys(missing))
+        raise CheckpointError(
+            f"{switch.info.name} has no {names}, and none is chosen. "
+            f'Choose {"them" if len(missing) > 1 else "one"} under "VAE / Text Encoder" at the top of the page.'
+        )
+
+
+def _missing_parts(parts: Mapping[str, Mapping[str, Any]], config: Any) -> list[str]:
+    index = Path(loader.__file__).parent / "huggingface" / str(config.huggingface_repo) / "model_index.json"
+    try:
+        components = json.loads(index.read_bytes())
+    except (OSError, ValueError):
+        return []
+    is_chroma = any(key.startswith(_CHROMA_KEY) for key in parts.get("transformer", ()))
+    missing = []
+    for name, component in components.items():
+        if parts.get(name) or not isinstance(component, list) or component[0] not in ("transformers", "diffusers"):
+            continue
+        if name == "vae":
+            missing.append("VAE")
+        elif name.startswith("text_encoder") and not (is_chroma and component[1].startswith("CLIP")):
+            missing.append(f"{re.split('Text|Encoder|Model|For', component[1])[0]} text encoder")
+    return missing
+
+
+def _embeddings() -> set[tuple[str, int, int]]:
+    """Forge reads them only when it builds a model."""
+    files = set()
+    for folder, _, names in os.walk(shared.cmd_opts.embeddings_dir, followlinks=True):
+        for name in names:
+            with suppress(OSError):
+                status = os.stat(path := os.path.join(folder, name))
+                files.add((path, status.st_size, status.st_mtime_ns))
+    return files

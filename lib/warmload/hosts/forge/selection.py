@@ -1,0 +1,75 @@
+"""Turning down a bad checkpoint when it is chosen, so that the previous one stays selected."""
+
+from typing import Any
+
+import gradio as gr
+from modules import processing, sd_models, shared
+
+from ...checkpoint.errors import CheckpointError
+from ...timing.log import LoadLog
+from ...timing.recorder import Recorder
+from ..forks.files import ModelFile
+from ..patches import Function
+from ..webui import settings, web
+from ..webui.adapter import listed_name
+
+_OPTION = "sd_model_checkpoint"
+
+
+class Selection:
+    """During a job nothing is turned down here, or its request would get another model's image. The load refuses."""
+
+    def __init__(self, log: LoadLog) -> None:
+        self._log = log
+        self._accepted: str | None = None
+
+    def refresh(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for `refresh_model_loading_parameters`."""
+        previous, needed_unload = selected_info(), processing.need_global_unload
+        result = original(*args, **kwargs)
+        info = selected_info()
+        if info is None or (shared.state.job and self._accepted):
+            return result
+        if not settings.is_enabled() or (problem := _problem_with(info)) is None:
+            self._accepted = shared.opts.data.get(_OPTION)
+        elif previous is None or previous.filename != info.filename:
+            self._log.add(Recorder(listed_name(info)).finish(problem))
+            if self._accepted is not None:
+                _put_back(self._accepted)
+                result = original(*args, **kwargs)
+                processing.need_global_unload = needed_unload
+        return result
+
+    def watch(self, dropdown: gr.Dropdown) -> None:
+        """The host's own handler neither shows messages nor sets the dropdown."""
+
+        def check(name: str | None) -> Any:
+            info = sd_models.get_closet_checkpoint_match(name)
+            if info is None or not settings.is_enabled() or (problem := _problem_with(info)) is None:
+                return gr.update()
+            web.warn(problem)
+            return gr.update() if shared.state.job or self._accepted in (None, name) else self._accepted
+
+        dropdown.change(check, [dropdown], [dropdown], show_progress="hidden")
+
+
+def selected_info() -> Any:
+    return sd_models.model_data.forge_loading_parameters.get("checkpoint_info")
+
+
+def _problem_with(info: Any) -> str | None:
+    try:
+        ModelFile(info.filename, Recorder(""), None, None).require_checkpoint()
+    except CheckpointError as error:
+        return str(error)
+    return None
+
+
+def _put_back(accepted: str) -> None:
+    options = shared.opts.data
+    refused = options.get(_OPTION)
+    for key, value in list(options.items()):  # Neo also keeps a checkpoint for each of its presets.
+        if key.startswith((_OPTION, "forge_checkpoint_")) and value == refused:
+            options[key] = accepted
+    if not shared.cmd_opts.freeze_settings:
+        shared.opts.save(shared.config_filename)

@@ -1,0 +1,1 @@
+"""What Forge, reForge and Neo have in common."""

@@ -1,0 +1,113 @@
+"""The part of an adapter that Forge, reForge and Neo share."""
+
+import importlib
+import threading
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from modules import hashes, processing, script_callbacks, sd_models, timer
+from torch import Tensor
+
+from ...console import say
+from ..patches import Function
+from ..webui import phases, settings
+from ..webui.adapter import WebUiAdapter, Wrapper
+from ..webui.hashes import Hashes
+from ..webui.seams import PRESENT, Seams, first_difference
+from .files import sparing_files
+from .switch import Switch
+from .uploads import Uploads, weights_of
+
+_SHARED_SEAMS: Seams = {
+    "modules.hashes": {"sha256": "filename, title, use_addnet_hash", "sha256_from_cache": "filename, title, ..."},
+    "modules.processing": {"process_images_inner": "p, ..."},
+    "modules.script_callbacks": {"model_loaded_callback": PRESENT},
+    "modules.timer": {"Timer.record": "self, category, ..."},
+}
+
+
+class _ThisThread(threading.local):
+    switch: Switch | None = None
+
+
+class ForkAdapter(WebUiAdapter):
+    """Forks change weekly, so each level of help is given only if its seams are as we know them."""
+
+    NAME: ClassVar[str]
+    READ_SEAMS: ClassVar[Seams]
+    REUSE_SEAMS: ClassVar[Seams]
+    MEMORY_MANAGER: ClassVar[str]
+
+    def __init__(self) -> None:
+        super().__init__(Hashes(retitles_selection=False))
+        self._here = _ThisThread()
+        self._uploads = Uploads(self.service.log)
+        self._no_reuse: str | None = None
+
+    @abstractmethod
+    def _loader_wrappers(self) -> Iterable[Wrapper]: ...
+
+    def _wrappers(self) -> Iterator[Wrapper]:
+        self._limitations = []
+        if not self._has(_SHARED_SEAMS, "it loads by itself") or not self._has(self.READ_SEAMS, "it loads by itself"):
+            return
+        can_reuse = self._has(self.REUSE_SEAMS, "files are read fast and kept warm, but each model is built anew")
+        self._no_reuse = None if can_reuse else f"this version of {self.NAME} differs from the ones Warmload knows"
+        yield from self._loader_wrappers()
+        yield hashes, "sha256", self._hashes.sha256
+        yield timer.Timer, "record", self._record_step
+        yield script_callbacks, "model_loaded_callback", self._announce_model
+        yield processing, "process_images_inner", self._generate
+        if self._has({self.MEMORY_MANAGER: {"load_models_gpu": "models, ..."}}, "uploads to the GPU are not timed"):
+            yield importlib.import_module(self.MEMORY_MANAGER), "load_models_gpu", self._uploads.load_models_gpu
+
+    def _has(self, seams: Seams, or_else: str) -> bool:
+        if difference := first_difference(seams):
+            notice = f"This {self.NAME} differs from the versions that Warmload knows ({difference}), so {or_else}."
+            self._limitations.append(notice)
+            say(notice)
+        return difference is None
+
+    def _running_weights(self) -> Iterable[Tensor]:
+        return weights_of(sd_models.model_data.sd_model)
+
+    def _stands_aside(self) -> bool:
+        return self._here.switch is not None or not settings.is_enabled()
+
+    @contextmanager
+    def _switching(self, info: Any) -> Iterator[Switch]:
+        with self._recording(info) as recorder:
+            switch = self._here.switch = Switch(info, recorder, self.service, self._hashes)
+            try:
+                with sparing_files(), self._hashes.deferred():
+                    yield switch
+            finally:
+                self._here.switch = None
+                recorder.source = "disk" if recorder.bytes_read or not switch.touched else "ram"
+
+    def _record_step(self, original: Function, host_timer: Any, category: str, *args: Any, **kwargs: Any) -> Any:
+        if self._here.switch is not None:
+            self._here.switch.recorder.mark(phases.plain_words(category))
+        return original(host_timer, category, *args, **kwargs)
+
+    def _announce_model(self, original: Function, model: Any) -> Any:
+        switch = self._here.switch
+        if switch is None or getattr(model, "sd_checkpoint_info", None) is not switch.info:
+            return original(model)
+        self._uploads.expect(model, switch.recorder)
+        self._hashes.no_more_bytes(switch.info.filename)
+        self._hashes.catch_up(model)  # Extensions' callbacks are next, and may want the hash.
+        switch.recorder.mark("Finish the hash")
+        switch.is_done = True
+        with self._hashes.deferred(False):
+            return original(model)
+
+    def _generate(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        self._apply_settings()
+        model = sd_models.model_data.sd_model
+        if (info := getattr(model, "sd_checkpoint_info", None)) is not None:
+            self._hashes.wait_for(info.filename)  # The host reads the hash first of all.
+            self._hashes.catch_up(model)
+        return original(*args, **kwargs)

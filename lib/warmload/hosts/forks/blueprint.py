@@ -1,0 +1,144 @@
+"""What a model was like when the host built it, so that another checkpoint can be written into it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from modules import processing, shared
+from torch import Tensor, nn
+
+from ...checkpoint.identity import FileIdentity
+from ...loading.slots import Slot, slots_of
+from ..webui.structure import Structure
+from .design import Design, Part, Weight, is_unused
+from .loras import undo_patches
+from .placeholders import Origin
+from .samples import Samples
+from .snapshot import Snapshot
+
+_ATTRIBUTE = "_warmload_blueprint"  # On the model, so that both are freed together.
+_VIEWS = ("forge_objects", "forge_objects_original", "forge_objects_after_applying_lora")
+_MEMORY_MANAGERS_OWN = ("current_device", "size", "pinned", "backup", "backup_buffers", "object_patches_backup")
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+
+
+class NotReusableError(Exception):
+    """Its text follows "because"."""
+
+
+class Blueprint:
+    def __init__(
+        self, model: Any, modules: Mapping[str, nn.Module], design: Design, samples: Samples, options: dict[str, Any]
+    ) -> None:
+        """Call it on a model just built. `options` are the settings that the host read while building."""
+        if design.parts.keys() - modules.keys():
+            raise NotReusableError("the web UI does not use every part of it")
+        self._modules = {name: modules[name] for name in design.parts}
+        self._dtypes = {name: _check(modules[name], part, samples) for name, part in design.parts.items()}
+        self._structures = {name: Structure(module) for name, module in self._modules.items()}
+        self._traits = design.traits
+        self._options = options
+        self.sources: dict[str, FileIdentity] = {}  # The parts that came from a file of their own.
+
+        objects = model.forge_objects
+        self._patchers = [objects.unet, objects.clip.patcher, objects.vae.patcher]
+        sampler = objects.unet.model
+        self._schedules = [child for child in sampler.children() if child is not sampler.diffusion_model]
+        self._snapshot = Snapshot()
+        for thing in (model, *(getattr(model, view) for view in _VIEWS), objects.clip, objects.vae, *self._schedules):
+            self._snapshot.add(vars(thing), except_for=[_ATTRIBUTE])
+        for patcher in self._patchers:
+            self._snapshot.add(vars(patcher), except_for=_MEMORY_MANAGERS_OWN)
+        self._snapshot.add(sampler._modules)
+
+    def obstacle(self, design: Design) -> str | None:
+        """Why overwriting would not give what a new build gives, if so. It follows "because"."""
+        for trait, value in design.traits.items():
+            if self._traits.get(trait) != value:
+                return f"the {trait} differs from the previous one's"
+        for name, value in self._options.items():
+            if getattr(shared.opts, name, None) != value:
+                return f"the setting {name} has changed"
+        if any(self._structures[name].is_altered(m, by_forwards_too=True) for name, m in self._modules.items()):
+            return "an extension has changed the previous one"
+        return None
+
+    def renew(self, model: Any, parts: Mapping[str, Part]) -> list[tuple[Weight, Tensor]]:
+        """Makes the model as good as new. Returns each weight of `parts` with the tensor that must get it."""
+        if model.tiling_enabled:
+            processing.apply_circular_forge(model, False)
+        self._restore_attributes()
+        slots = [
+            (parts[name][key], slot, self._dtypes[name][key])
+            for name in parts
+            for key, slot in _keyed_slots(self._modules[name], parts[name])
+            if key is not None
+        ]
+        overwritten = {id(slot.tensor) for _, slot, _ in slots}
+        for patcher in self._patchers:
+            undo_patches(patcher, overwritten)
+        for _, slot, dtype in slots:
+            # The hosts widen embeddings on first use, and may have adopted pages that map the old file.
+            if slot.tensor.dtype != dtype or _is_mapped(slot.tensor):
+                with torch.inference_mode(slot.tensor.is_inference()):
+                    slot.assign(slot.empty(slot.tensor.device, dtype))
+        return [(weight, slot.tensor) for weight, slot, _ in slots]
+
+    def _restore_attributes(self) -> None:
+        devices = [next((buffer.device for buffer in schedule.buffers()), None) for schedule in self._schedules]
+        self._snapshot.restore()
+        for schedule, device in zip(self._schedules, devices, strict=True):
+            schedule.to(device)  # Where the memory manager believes it to be.
+
+
+def attach(model: Any, blueprint: Blueprint | str) -> None:
+    """Or, in its place, why the model cannot be reused."""
+    vars(model)[_ATTRIBUTE] = blueprint
+
+
+def attached_to(model: Any) -> Blueprint | str:
+    found: Blueprint | str | None = getattr(model, _ATTRIBUTE, None)
+    return found or "the previous one was built without Warmload"
+
+
+def detach(model: Any) -> None:
+    """Forge copies a discarded model to RAM if anything still holds its patchers."""
+    getattr(model, "__dict__", {}).pop(_ATTRIBUTE, None)
+
+
+def file_of(part: Part) -> FileIdentity | None:
+    """The file that all of a part's stored weights lie in, if there is just one."""
+    files = {weight.source.file.identity for weight in part.values() if isinstance(weight.source, Origin)}
+    return files.pop() if len(files) == 1 else None
+
+
+def _check(module: nn.Module, part: Part, samples: Samples) -> dict[str, torch.dtype]:
+    """Holds a rehearsal to what the host really built. Returns the dtype that each weight got."""
+    dtypes: dict[str, torch.dtype] = {}
+    for key, slot in _keyed_slots(module, part):
+        if type(slot.tensor) not in _PLAIN_TYPES:
+            raise NotReusableError("its layers are quantised")
+        if key is None:
+            if slot.is_parameter and not is_unused(slot.names[0]) and "text_projection" not in slot.names[0]:
+                raise NotReusableError(f"its files have no {slot.names[0]}")
+        elif slot.tensor.shape.numel() != part[key].shape.numel() or not samples.agree(part[key], slot.tensor):
+            raise NotReusableError(f"the web UI converts {key} while loading")
+        else:
+            dtypes.update(dict.fromkeys(_keys_of(slot), slot.tensor.dtype))
+    # A surplus layer is ignored. Anything else, such as a scale, may have shaped the model.
+    if extra := [key for key in part if key not in dtypes and not key.endswith((".weight", ".bias"))]:
+        raise NotReusableError(f"it is quantised or has extra data ({extra[0]})")
+    return dtypes
+
+
+def _keyed_slots(module: nn.Module, part: Part) -> Iterator[tuple[str | None, Slot]]:
+    for slot in slots_of(module):
+        yield next((key for key in reversed(_keys_of(slot)) if key in part), None), slot
+
+
+def _keys_of(slot: Slot) -> list[str]:
+    return [name.replace(".wrapped.", ".") for name in slot.names]  # Textual inversion wraps the embeddings.
+
+
+def _is_mapped(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not tensor.untyped_storage().resizable() and not tensor.is_pinned()

@@ -1,0 +1,134 @@
+"""The files of one selection: a checkpoint, and the VAE and text encoders chosen beside it."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ...cache.system import measure_memory
+from ...cache.warm import WarmCache
+from ...checkpoint.contents import EMA_PREFIX, UNET_PREFIX, Contents, identify, refuse_add_ons
+from ...checkpoint.errors import CheckpointError, explaining_os_errors
+from ...checkpoint.identity import FileIdentity
+from ...load import Load, read_ahead
+from ...loading.hashing import HashJob
+from ...timing.recorder import Recorder
+from ..patches import Function, wrapped
+from ..webui.pickles import read_pickle
+
+HostReader = Callable[[str], Any]
+
+
+def is_safetensors(filename: str) -> bool:
+    return filename.lower().endswith((".safetensors", ".sft"))
+
+
+class ModelFile:
+    """Creating one checks it. It has no `load` if it is GGUF, or a pickle for which no reader is given."""
+
+    def __init__(self, filename: str, recorder: Recorder, cache: WarmCache | None, reader: HostReader | None) -> None:
+        self.identity = FileIdentity.of(filename)
+        self.name = os.path.basename(filename)
+        self.load: Load | None = None
+        self.hash_job: HashJob | None = None
+        self._recorder = recorder
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        if filename.lower().endswith(".gguf"):
+            self.shapes = _gguf_shapes(self.identity)
+        elif is_safetensors(filename):
+            self.load = Load(self.identity, recorder, cache)
+        elif reader is not None:
+            self.load = Load(self.identity, recorder, cache, partial(read_pickle, self.name, partial(reader, filename)))
+        self.names: list[str] = []  # Those that a host may use, in the order of its own reader.
+        self.nbytes = self.identity.size
+        if self.load is not None:
+            self.shapes = self.load.header.shapes
+            has_unet = any(name.startswith(UNET_PREFIX) for name in self.shapes)
+            self.names = sorted(name for name in self.shapes if not (has_unet and name.startswith(EMA_PREFIX)))
+            self.nbytes = sum(self.load.header.tensors[name].nbytes for name in self.names)
+
+    @property
+    def is_warm(self) -> bool:
+        return self.load is not None and self.load.is_warm(self.names)
+
+    def require_checkpoint(self) -> Contents:
+        contents = identify(self.shapes)
+        refuse_add_ons(self.name, contents)
+        return contents
+
+    def feed_hash(self, job: HashJob | None) -> None:
+        self.hash_job = job
+        if self.load is not None:
+            self.load.hash_job = job
+
+    def private_tensors(self) -> dict[str, Tensor]:
+        """As stored. The host's layers may adopt them, since the cache has its own copy."""
+        assert self.load is not None
+        tensors = {name: self.load.header.tensors[name].empty() for name in self.names}
+        self.load.fill(tensors)
+        return tensors
+
+    def read_ahead(self) -> bool:
+        """Into the system's cache, for a reader that maps the file. False if it would not stay there."""
+        if self.identity.size > measure_memory().available:
+            return False
+        job = self.hash_job
+        self.feed_hash(None)
+        read_ahead(self.identity, self._recorder, job)
+        return True
+
+
+def cold(files: Sequence[ModelFile]) -> list[ModelFile]:
+    """Those that the cache lacks. The others now count as recently used."""
+    return [file for file in files if not file.is_warm]
+
+
+def share_budget(files: Sequence[ModelFile], budget_bytes: int) -> None:
+    """Keeps the files of one selection from pushing each other out of the cache."""
+    missing = cold(files)
+    room = budget_bytes - sum(file.nbytes for file in files if file not in missing)
+    for file in missing:
+        if file.load is not None:
+            if file.nbytes <= room:
+                room -= file.nbytes
+            else:
+                file.load.pass_by_cache()
+
+
+@contextmanager
+def sparing_files() -> Iterator[None]:
+    """After any error in these two readers, the forks rename each file that was named by a `str`."""
+
+    def by_path(original: Function, *args: Any, **kwargs: Any) -> Any:
+        return original(*(Path(first) if isinstance(first, str) else first for first in args[:1]), *args[1:], **kwargs)
+
+    with ExitStack() as stack:
+        for owner, name in ((torch, "load"), (safetensors.torch, "load_file")):
+            if hasattr(owner, f"{name}_origin"):
+                stack.enter_context(wrapped(owner, name, by_path))
+        yield
+
+
+@lru_cache(maxsize=8)  # The host's parser takes seconds over a text encoder's vocabulary.
+def _gguf_shapes(file: FileIdentity) -> dict[str, tuple[int, ...]]:
+    with explaining_os_errors(file.path), file.path.open("rb") as stream:
+        if stream.read(4) != b"GGUF":
+            raise CheckpointError(f"{file.path.name} is not a GGUF file. Download the model again.")
+    gguf = getattr(sys.modules.get("backend.utils"), "gguf", None)
+    if gguf is None:
+        return {}
+    try:
+        tensors = gguf.GGUFReader(str(file.path)).tensors
+    except (ValueError, IndexError, KeyError, OSError) as error:
+        raise CheckpointError(
+            f"{file.path.name} is a GGUF file that is cut short, damaged or of a kind that this web UI cannot read "
+            f"({error}). Let its download finish, or download it again."
+        ) from error
+    return {str(tensor.name): tuple(int(size) for size in reversed(tensor.shape)) for tensor in tensors}

@@ -1,0 +1,51 @@
+"""Undoing what a host's patchers have done to a model that is about to be overwritten.
+
+They keep the weights that a LoRA replaced, and put them back at the next change of LoRA, which
+would bring the previous checkpoint back. Backups of weights that we overwrite are dropped rather
+than restored, so that nothing crosses the bus.
+"""
+
+import sys
+from collections.abc import Collection
+from operator import attrgetter
+from typing import Any
+
+from torch import nn
+
+
+def undo_patches(patcher: Any, overwritten: Collection[int]) -> None:
+    """`patcher` is the one that the model was built with, and `overwritten` holds ids of its live tensors."""
+    if hasattr(patcher, "lora_loader"):
+        _undo_forge_patches(patcher, overwritten)
+    else:
+        _undo_comfy_patches(patcher, overwritten)
+
+
+def _undo_forge_patches(patcher: Any, overwritten: Collection[int]) -> None:
+    for loaded in sys.modules["backend.memory_management"].current_loaded_models:
+        if loaded.model.model is patcher.model:
+            loaded.model.forge_unpatch_model()  # Replaced objects, of which each clone has its own backup.
+    _drop(patcher.lora_loader.backup, patcher.model, overwritten)
+    patcher.lora_loader.refresh({})
+
+
+def _undo_comfy_patches(patcher: Any, overwritten: Collection[int]) -> None:
+    """reForge and Neo, where clones share their backups."""
+    model = patcher.model
+    patcher.unpatch_model(unpatch_weights=False)
+    _drop(patcher.backup, model, overwritten)
+    # While the id differs, the host undoes the rest itself before the next use, by way of RAM.
+    is_clean = not (patcher.backup or model.model_lowvram or _has_online_loras(model, patcher))
+    if is_clean and model.current_weight_patches_uuid is not None:
+        model.current_weight_patches_uuid = patcher.patches_uuid
+
+
+def _has_online_loras(model: nn.Module, patcher: Any) -> bool:
+    if model.current_weight_patches_uuid == patcher.patches_uuid:
+        return False
+    return any(vars(module).get(name) for module in model.modules() for name in ("weight_function", "bias_function"))
+
+
+def _drop(backup: dict[str, Any], model: nn.Module, overwritten: Collection[int]) -> None:
+    for key in [key for key in backup if id(attrgetter(key)(model)) in overwritten]:
+        del backup[key]

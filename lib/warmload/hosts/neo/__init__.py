@@ -1,0 +1,1 @@
+"""The adapter for Forge Neo, which is Forge's with a few differences."""

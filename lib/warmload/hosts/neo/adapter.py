@@ -1,0 +1,57 @@
+"""Neo keeps Forge's seams, has ComfyUI's patcher, and looks at more before it builds a model."""
+
+import ast
+from functools import cache
+from typing import Any, ClassVar
+
+from ..forge.adapter import LOADER, ForgeAdapter
+from ..forks.design import Design
+from ..forks.placeholders import Placeholders
+from ..forks.switch import Switch
+from ..webui.seams import PRESENT, Seams, definitions
+
+
+class NeoAdapter(ForgeAdapter):
+    NAME = "Forge Neo"
+    DROPDOWN = "#setting_sd_model_checkpoint"
+    REUSE_SEAMS: ClassVar[Seams] = {
+        **ForgeAdapter.LOADER_SEAMS,
+        "backend.args": {"dynamic_args": PRESENT},
+        "backend.patcher.base": {"ModelPatcher.unpatch_model": "self, device_to, unpatch_weights"},
+    }
+
+    def _rehearse(self, switch: Switch, placeholders: Placeholders) -> Design:
+        design = super()._rehearse(switch, placeholders)
+        path = switch.info.filename.lower()
+        design.traits["kind of model that the file's name implies"] = {
+            word for word in _telling_words() if word in path
+        }
+        return design
+
+    def _deciding_dtypes(self, design: Design) -> object:
+        return design.main_dtypes()
+
+    def _overwrite(self, switch: Switch) -> Any:
+        from backend.args import dynamic_args
+
+        end_image = getattr(switch.reused, "end_image", None)  # The host hands it on to a video's refiner.
+        model = switch.overwrite()
+        if end_image is not None:
+            model.end_image = end_image
+        if hasattr(dynamic_args, "reset"):
+            dynamic_args.reset()
+        return model
+
+
+@cache
+def _telling_words() -> set[str]:
+    """Such as "kontext". They are read from the loader's source, where new ones keep appearing."""
+    return {
+        node.left.value.lower()
+        for node in ast.walk(definitions(LOADER)["forge_loader"])
+        if isinstance(node, ast.Compare) and isinstance(node.left, ast.Constant) and isinstance(node.left.value, str)
+        if any(isinstance(name, ast.Name) and name.id == "sd" for name in ast.walk(node))
+    }
+
+
+ADAPTER = NeoAdapter()

@@ -1,0 +1,242 @@
+"""Takes over reForge's checkpoint loader. Every way of switching ends in `load_model`."""
+
+import gc
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import torch
+from modules import sd_models, sd_models_config, sd_vae, shared
+
+from ...console import say
+from ...timing.log import explain
+from ..forks import blueprint as blueprints
+from ..forks.adapter import ForkAdapter
+from ..forks.files import is_safetensors
+from ..forks.placeholders import NeedsValuesError
+from ..forks.switch import Rehearsal, Switch
+from ..patches import Function, wrapped
+from ..webui import prediction, settings, vae, web
+from ..webui.adapter import Wrapper
+from ..webui.seams import PRESENT, Seams
+
+
+class ReforgeAdapter(ForkAdapter):
+    NAME = "reForge"
+    MEMORY_MANAGER = "ldm_patched.modules.model_management"
+    READ_SEAMS: ClassVar[Seams] = {
+        "modules.sd_models": {
+            "load_model": "checkpoint_info, already_loaded_state_dict, forced_reload",
+            "get_checkpoint_state_dict": "checkpoint_info, timer",
+            "get_state_dict_from_checkpoint": "pl_sd",
+            "read_state_dict": "checkpoint_file, print_global_state, map_location",
+        },
+        "modules.sd_models_config": {"is_using_v_parameterization_for_sd2": "state_dict"},
+        "modules.sd_vae": {"load_vae": "model, ...", "deepcopy": PRESENT},
+        "modules_forge.forge_loader": {"load_model_for_a1111": "timer, checkpoint_info, state_dict"},
+        "modules_forge.main_thread": {"run_and_wait_result": "func, ..."},
+        "ldm_patched.modules.model_detection": {},
+    }
+    REUSE_SEAMS: ClassVar[Seams] = {
+        "modules.sd_models": {"force_memory_deallocation": "", "unload_first_loaded_model": "", "gc": PRESENT},
+        "modules.processing": {"apply_circular_forge": PRESENT},
+        "modules_forge.forge_loader": {"find_checkpoint_config": PRESENT, "load_state_dict_guess_config": "sd, ..."},
+        "ldm_patched.modules.model_detection": {"model_config_from_unet": "state_dict, unet_key_prefix, ..."},
+        "ldm_patched.modules.model_patcher": {"ModelPatcher.unpatch_model": "self, device_to, unpatch_weights"},
+        MEMORY_MANAGER: {"unet_dtype": "device, model_params, supported_dtypes, weight_dtype"},
+    }
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unshown_warning: str | None = None
+
+    def _loader_wrappers(self) -> Iterator[Wrapper]:
+        yield sd_models, "load_model", self._load_model
+        yield sd_models, "get_checkpoint_state_dict", self._get_checkpoint_state_dict
+        yield sd_models.forge_loader, "load_model_for_a1111", self._make_model
+        yield sd_models_config, "is_using_v_parameterization_for_sd2", self._predicts_v
+        yield sd_vae, "load_vae", self._load_vae
+        yield importlib.import_module("modules_forge.main_thread"), "run_and_wait_result", self._run_on_main_thread
+        if self._no_reuse is None:
+            yield sd_models, "force_memory_deallocation", self._scan_heap
+
+    def _run_on_main_thread(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        """That thread swallows errors, and only a request's own thread can show a pop-up."""
+        self._unshown_warning = None
+        result = original(*args, **kwargs)
+        if (warning := self._unshown_warning) is not None:
+            web.warn(warning)
+        return result
+
+    def _load_model(
+        self,
+        original: Function,
+        checkpoint_info: Any = None,
+        already_loaded_state_dict: Any = None,
+        forced_reload: bool = False,
+    ) -> Any:
+        with self._one_switch_at_a_time:
+            if self._stands_aside():
+                return original(checkpoint_info, already_loaded_state_dict, forced_reload)
+            info = checkpoint_info or sd_models.select_checkpoint()
+            if not forced_reload and _loaded_from(info) is not None:
+                return self._activate(original, info)
+            previous = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
+            try:
+                return self._switch(original, info, already_loaded_state_dict, forced_reload)
+            except Exception as error:
+                self._unshown_warning = explain(error)
+                if previous is not None and _loaded_from(info) is None:
+                    settings.reselect(previous, instead_of=info)
+                    self._restore(original, previous)
+                raise
+
+    def _activate(self, original: Function, info: Any) -> Any:
+        if _loaded_from(info) is sd_models.model_data.sd_model:
+            return original(info)
+        with self._recording(info) as recorder:
+            recorder.source = "ram"
+            recorder.note("The web UI had kept this model loaded.")
+            return original(info)
+
+    def _switch(self, original: Function, info: Any, supplied: Any, forced: bool) -> Any:
+        from .rehearsal import require_whole_checkpoint  # It imports modules that a fork may lack.
+
+        data = sd_models.model_data
+        with self._switching(info) as switch:
+            if supplied is None:
+                switch.open([], partial(sd_models.read_state_dict, map_location="cpu"))
+                require_whole_checkpoint(switch)
+                switch.plan(self._rehearsal(), _next_to_go(info))
+                switch.let_go()
+            else:
+                switch.recorder.note("Another extension supplied the weights.")
+            if switch.reused is not None:
+                data.loaded_sd_models.remove(switch.reused)  # The host now has nothing to tear down.
+            switch.touched = True
+            try:
+                with _skipping_collections(switch.reused is not None):
+                    return original(info, supplied, forced)
+            except BaseException:
+                if data.sd_model not in data.loaded_sd_models:
+                    data.sd_model = None  # Better no image than one from a mixture of two models.
+                blueprints.detach(switch.reused)
+                raise
+
+    def _restore(self, original: Function, previous: Any) -> None:
+        if _loaded_from(previous) is None:
+            try:
+                self._switch(original, previous, None, False)
+            except Exception:
+                say("No model is loaded. Choose a checkpoint to go on.")
+
+    def _rehearsal(self) -> Rehearsal | str:
+        from .rehearsal import rehearse
+
+        if self._no_reuse is not None:
+            return self._no_reuse
+        loader = sd_models.forge_loader
+        functions = [(loader, "load_model_for_a1111", loader), (loader, "load_state_dict_guess_config", loader)]
+        functions += [(loader, "find_checkpoint_config", sd_models_config)]
+        functions += [(sd_models, "get_checkpoint_state_dict", sd_models)]
+        if any(self._patches.is_replaced_by_others(*function) for function in functions):
+            return "another extension takes part in loading"
+        return rehearse
+
+    # Steps within a switch
+
+    def _own_switch(self, info: Any = None) -> Switch | None:
+        switch = self._here.switch
+        is_ours = switch is not None and switch.files and not switch.is_done and info in (None, switch.info)
+        return switch if is_ours else None
+
+    def _scan_heap(self, original: Function) -> Any:
+        switch = self._here.switch
+        if switch is not None and switch.reused is not None:
+            return None
+        result = original()
+        if switch is not None:
+            switch.recorder.mark("Free memory, as the web UI does after building")
+        return result
+
+    def _get_checkpoint_state_dict(self, original: Function, checkpoint_info: Any, timer: Any) -> Any:
+        switch, host_reader = self._own_switch(checkpoint_info), partial(original, checkpoint_info, timer)
+        if switch is None:
+            return host_reader()
+        if switch.reused is not None:
+            return {}
+        is_shared = self._patches.is_replaced_by_others(sd_models, "get_checkpoint_state_dict")
+        return switch.tensors_for(checkpoint_info.filename, host_reader, must_call_host=is_shared)
+
+    def _make_model(self, original: Function, timer: Any, checkpoint_info: Any = None, state_dict: Any = None) -> Any:
+        from .rehearsal import modules_of
+
+        switch = self._own_switch(checkpoint_info)
+        if switch is None:
+            return original(timer=timer, checkpoint_info=checkpoint_info, state_dict=state_dict)
+        if switch.reused is None:
+            with switch.building():
+                model = original(timer=timer, checkpoint_info=checkpoint_info, state_dict=state_dict)
+            switch.adopt(model, modules_of(model))
+            return model
+        model = switch.overwrite()
+        model.sd_checkpoint_info, model.sd_model_checkpoint = checkpoint_info, checkpoint_info.filename
+        model.sd_model_hash = checkpoint_info.calculate_shorthash()
+        return model
+
+    def _predicts_v(self, original: Function, state_dict: Any) -> Any:
+        """The host finds that out by building and running a whole UNet."""
+        switch = self._own_switch()
+        if switch is None:
+            return original(state_dict)
+        file = switch.checkpoint.identity
+        if switch.placeholders is not None and prediction.remembered(file) is None:
+            raise NeedsValuesError
+        return prediction.predicts_v(file, partial(original, state_dict))
+
+    def _load_vae(self, original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+        switch = self._own_switch()
+        if switch is None:
+            return original(model, *args, **kwargs)
+
+        def read(host_reader: Function, checkpoint_file: str, *args: Any, **kwargs: Any) -> Any:
+            if self._own_switch() is None or not is_safetensors(checkpoint_file):
+                return host_reader(checkpoint_file, *args, **kwargs)
+            return sd_models.get_state_dict_from_checkpoint(switch.tensors_beside(checkpoint_file))
+
+        # A VAE that the memory manager has moved may be written only in the mode in which it was moved.
+        was_moved = any(weight.is_inference() for weight in model.first_stage_model.parameters())
+        mode = torch.inference_mode(was_moved or torch.is_inference_mode_enabled())
+        with mode, vae.copying_to_ram(enabled=True), wrapped(sd_models, "read_state_dict", read):
+            return original(model, *args, **kwargs)
+
+
+def _loaded_from(info: Any) -> Any:
+    return next((model for model in sd_models.model_data.loaded_sd_models if model.filename == info.filename), None)
+
+
+def _next_to_go(info: Any) -> Any:
+    """The model that the host would tear down to make room."""
+    loaded = sd_models.model_data.loaded_sd_models
+    if (same := _loaded_from(info)) is not None:
+        return same
+    return loaded[-1] if loaded and len(loaded) >= shared.opts.sd_checkpoints_limit else None
+
+
+@contextmanager
+def _skipping_collections(active: bool) -> Iterator[None]:
+    """Each takes as long as the whole overwrite, and no model has been discarded."""
+    if not active:
+        yield
+        return
+    sd_models.gc = SimpleNamespace(**vars(gc) | {"collect": lambda *args: 0})
+    try:
+        yield
+    finally:
+        sd_models.gc = gc
+
+
+ADAPTER = ReforgeAdapter()
