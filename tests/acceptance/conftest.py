@@ -16,13 +16,14 @@ def hosts(pytestconfig):
 
 @pytest.fixture
 def stock(hosts):
-    hosts[0].set(sd_vae="Automatic")
+    hosts[0].use_vae(None)
     return hosts[0]
 
 
 @pytest.fixture
 def warm(hosts):
-    hosts[1].set(sd_vae="Automatic", warmload_enabled=True, warmload_ram_budget="5")  # Two hosts share the RAM.
+    hosts[1].use_vae(None)
+    hosts[1].set(warmload_enabled=True, warmload_ram_budget="5")  # Two hosts share the RAM.
     return hosts[1]
 
 
@@ -48,5 +49,9 @@ def loras(hosts):
 
 @pytest.fixture(scope="session")
 def vae(hosts):
-    vaes = hosts[0].get("/sdapi/v1/sd-vae") or pytest.skip("the hosts have no external VAE")
-    return vaes[0]["model_name"]
+    return (hosts[0].vaes() or pytest.skip("the hosts have no external VAE"))[0]
+
+
+@pytest.fixture(scope="session")
+def predictions(pytestconfig):
+    return (pytestconfig.getoption("--predictions") or pytest.skip("needs --predictions EPSILON,V")).split(",")

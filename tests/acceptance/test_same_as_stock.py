@@ -29,36 +29,57 @@ def test_loras_and_an_external_vae_across_switches(stock, warm, checkpoints, lor
         select(stock, warm, name)  # With the last turn's LoRA still merged, and every other time its VAE.
         same_picture(stock, warm)
         for host in (stock, warm):
-            host.set(sd_vae="Automatic" if turn % 2 else vae)
+            host.use_vae(None if turn % 2 else vae)
         plain = same_picture(stock, warm)
         with_lora = same_picture(stock, warm, loras[turn % len(loras)])
     assert with_lora != plain
 
 
+def test_the_same_lora_just_before_and_after_a_switch(stock, warm, checkpoints, loras):
+    first, second = checkpoints[:2]
+    pictures = []
+    for name, prompt in [(first, loras[0]), (second, loras[0]), (second, "a lighthouse"), (first, "a lighthouse")]:
+        select(stock, warm, name)
+        pictures.append(same_picture(stock, warm, prompt))
+    assert len(set(pictures)) == len(pictures)
+
+
+def test_epsilon_and_v_prediction(stock, warm, predictions):
+    epsilon, v = predictions
+    pictures = []
+    for name in (epsilon, v, epsilon):
+        select(stock, warm, name)
+        pictures.append(same_picture(stock, warm))
+    assert pictures[0] == pictures[2] != pictures[1]
+
+
+def test_tiling_ends_with_its_image(stock, warm, checkpoints):
+    for name, tiling in zip(checkpoints[:2], (True, False), strict=True):
+        select(stock, warm, name)
+        same_picture(stock, warm, tiling=tiling)
+
+
 def test_going_back_reads_nothing(warm, checkpoints):
     first, second = checkpoints[:2]
     for name in (second, first, second, first):
-        warm.select(name)
+        warm.load(name)
     load = warm.loads()[0]
     assert (load["checkpoint"], load["source"], load["bytes_read"], load["error"]) == (first, "ram", 0, None)
     assert sum(phase["seconds"] for phase in load["phases"]) == pytest.approx(load["seconds"])
-
-
-def grid(names):
-    axes = [11, "", names, 0, "", [], 0, "", []]  # 11 is "Checkpoint name".
-    return {"script_name": "x/y/z plot", "script_args": [*axes, False, True, *[False] * 5, 0, False]}
+    assert not [phase["name"] for phase in load["phases"] if phase["name"].startswith("Build")]
 
 
 WAYS_TO_SWITCH = {
-    "override_settings": lambda first, second: {"override_settings": {"sd_model_checkpoint": second}},
-    "refiner": lambda first, second: {"steps": 4, "refiner_checkpoint": second, "refiner_switch_at": 0.5},
-    "hires": lambda first, second: {
+    "override_settings": lambda host, first, second: {"override_settings": {"sd_model_checkpoint": second}},
+    "refiner": lambda host, first, second: {"steps": 4, "refiner_checkpoint": second, "refiner_switch_at": 0.5},
+    "hires": lambda host, first, second: {
         "enable_hr": True,
         "hr_scale": 2,
         "denoising_strength": 0.6,
         "hr_checkpoint_name": second,
+        "hr_additional_modules": ["Use same choices"],  # Forge fails without it.
     },
-    "xyz": lambda first, second: grid([first, second]),
+    "xyz": lambda host, first, second: host.grid([first, second]),
 }
 
 
@@ -68,7 +89,7 @@ def test_every_way_of_switching(stock, warm, checkpoints, loras, way):
     select(stock, warm, first)
     before = same_picture(stock, warm)
     since = warm.loads()[0]["started_at"]
-    same_picture(stock, warm, loras[0], **WAYS_TO_SWITCH[way](first, second))
+    same_picture(stock, warm, loras[0], **WAYS_TO_SWITCH[way](stock, first, second))
     assert second in [load["checkpoint"] for load in warm.loads() if load["started_at"] > since]
     assert same_picture(stock, warm) == before
 
@@ -83,9 +104,18 @@ def test_a_bad_file_is_named_and_changes_nothing(warm, checkpoints, bad_files):
         assert warm.draw() == before
 
 
+def test_a_request_for_a_bad_file_gets_no_other_models_image(warm, checkpoints, bad_files):
+    warm.select(checkpoints[0])
+    before = warm.draw()
+    assert bad_files[0] in warm.refusal(override_settings={"sd_model_checkpoint": bad_files[0]})
+    assert warm.draw() == before
+    warm.post("/sdapi/v1/refresh-checkpoints")
+    assert set(bad_files) <= warm.checkpoints().keys()  # None has been renamed.
+
+
 def test_the_off_switch_works_at_once(stock, warm, checkpoints):
     first, second = checkpoints[:2]
-    select(stock, warm, first)
+    warm.load(first)
     loads = warm.loads()
     warm.set(warmload_enabled=False)
     select(stock, warm, second)

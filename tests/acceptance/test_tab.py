@@ -1,19 +1,22 @@
 import pytest
-from support.browser import choose, open_page
+from support.browser import choose, open_page, wait_until
 
 pytestmark = pytest.mark.browser
 
-DROPDOWN = "#setting_sd_model_checkpoint"
+DROPDOWN = ":is(#setting_sd_model_checkpoint, #quicksettings .model_selection:not([id^=setting]))"  # Forge's has no id.
 
 
 def test_the_dropdown_switches_and_the_tab_shows_it(warm, checkpoints):
-    warm.select(checkpoints[1])
-    warm.select(checkpoints[0])
+    warm.load(checkpoints[1])
+    warm.load(checkpoints[0])
     with open_page(warm.url) as page:
         page.locator("#tabs > .tab-nav button", has_text="Warmload").click()
         newest = page.locator(".warmload-load").first
         newest.get_by_text(checkpoints[0], exact=True).wait_for()
         choose(page, DROPDOWN, checkpoints[1])
+        if warm.is_forge:
+            wait_until(page, lambda: warm.option("sd_model_checkpoint").startswith(checkpoints[1]))
+            warm.draw()
         newest.get_by_text(checkpoints[1], exact=True).wait_for()
         assert "Check the header" in newest.inner_text()
     assert warm.option("sd_model_checkpoint").startswith(checkpoints[1])

@@ -29,3 +29,11 @@ def open_page(url):
 def choose(page, dropdown, name):
     page.locator(f"{dropdown} input").click()
     page.locator(f"{dropdown} li", has_text=re.compile(rf"^[\s✓]*{re.escape(name)}")).first.click()
+
+
+def wait_until(page, condition):
+    for _ in range(300):
+        if condition():
+            return
+        page.wait_for_timeout(200)
+    pytest.fail("The page's request never reached the server.")

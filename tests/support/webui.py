@@ -1,9 +1,10 @@
-"""A client for a running A1111."""
+"""A client for a running web UI."""
 
 import base64
 import hashlib
 import io
 import json
+from functools import cached_property
 from typing import NamedTuple
 
 import httpx
@@ -38,6 +39,39 @@ class WebUi:
 
     def select(self, checkpoint):
         self.set(sd_model_checkpoint=checkpoint)
+
+    @cached_property
+    def is_forge(self):
+        """Or Neo. They load at Generate, and take a VAE as an additional module."""
+        return "forge_additional_modules" in self.get("/sdapi/v1/options")
+
+    def load(self, checkpoint):
+        self.select(checkpoint)
+        if self.is_forge:
+            self.draw()
+
+    def vaes(self):
+        return [vae["model_name"] for vae in self.get("/sdapi/v1/sd-modules" if self.is_forge else "/sdapi/v1/sd-vae")]
+
+    def use_vae(self, name):
+        if self.is_forge:
+            self.set(forge_additional_modules=[name] if name else [])
+        else:
+            self.set(sd_vae=name or "Automatic")
+
+    def grid(self, checkpoints):
+        """The request for an X/Y/Z plot, whose arguments differ from host to host."""
+        scripts = self.get("/sdapi/v1/script-info")
+        arguments = next(s["args"] for s in scripts if s["name"] == "x/y/z plot" and not s["is_img2img"])
+        axes = [arguments[0]["choices"].index("Checkpoint name"), "", checkpoints, 0, "", [], 0, "", []]
+        changed = {"Draw legend": False, "Include Sub Images": True}
+        rest = [changed.get(argument["label"], argument["value"]) for argument in arguments[len(axes) :]]
+        return {"script_name": "x/y/z plot", "script_args": axes + rest}
+
+    def refusal(self, **request):
+        answer = self._client.post("/sdapi/v1/txt2img", json={"steps": 1, "width": 64, "height": 64} | request)
+        assert not answer.is_success
+        return answer.text
 
     def checkpoints(self):
         """Each one's entry, by its name without the hash."""

@@ -11,9 +11,10 @@ CHECKPOINT = "checkpoint"
 UNKNOWN = "unknown"
 UNET_PREFIX = "model.diffusion_model."
 EMA_PREFIX = "model_ema."
+TEXT_ENCODER = "text encoder"
 OPTIONAL_PARTS = {
     "VAE": ("first_stage_model.", "vae."),
-    "text encoder": ("cond_stage_model.", "conditioner.", "text_encoders."),
+    TEXT_ENCODER: ("cond_stage_model.", "conditioner.", "text_encoders."),
 }
 
 _LORA_MARKS = ("lora_up", "lora_down", "lora_A", "lora_B", ".lora.", "hada_w1", "lokr_w1", "oft_blocks")

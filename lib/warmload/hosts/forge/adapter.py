@@ -26,7 +26,7 @@ from .selection import Selection, selected_info
 LOADER = "backend.loader"
 _ENTRY = "modules_forge.main_entry"
 _SELECTION_SEAMS: Seams = {
-    _ENTRY: {"refresh_model_loading_parameters": "...", "make_checkpoint_manager_ui": "", "ui_checkpoint": PRESENT},
+    _ENTRY: {"refresh_model_loading_parameters": "...", "make_checkpoint_manager_ui": ""},
     "modules.processing": {"need_global_unload": PRESENT},
 }
 _KNOWN_PARAMETERS = {"checkpoint_info", "additional_modules"}
@@ -99,7 +99,8 @@ class ForgeAdapter(ForkAdapter):
 
     def _make_dropdown(self, original: Function) -> Any:
         result = original()
-        self._selection.watch(importlib.import_module(_ENTRY).ui_checkpoint)
+        if (dropdown := getattr(importlib.import_module(_ENTRY), "ui_checkpoint", None)) is not None:
+            self._selection.watch(dropdown)
         return result
 
     def _select(self, original: Function, *args: Any, **kwargs: Any) -> Any:

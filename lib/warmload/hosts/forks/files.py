@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...cache.system import measure_memory
 from ...cache.warm import WarmCache
-from ...checkpoint.contents import EMA_PREFIX, UNET_PREFIX, Contents, identify, refuse_add_ons
+from ...checkpoint.contents import EMA_PREFIX, UNET_PREFIX, Contents, identify, part_of, refuse_add_ons
 from ...checkpoint.errors import CheckpointError, explaining_os_errors
 from ...checkpoint.identity import FileIdentity
 from ...load import Load, read_ahead
@@ -47,12 +47,19 @@ class ModelFile:
         elif reader is not None:
             self.load = Load(self.identity, recorder, cache, partial(read_pickle, self.name, partial(reader, filename)))
         self.names: list[str] = []  # Those that a host may use, in the order of its own reader.
-        self.nbytes = self.identity.size
         if self.load is not None:
             self.shapes = self.load.header.shapes
             has_unet = any(name.startswith(UNET_PREFIX) for name in self.shapes)
             self.names = sorted(name for name in self.shapes if not (has_unet and name.startswith(EMA_PREFIX)))
-            self.nbytes = sum(self.load.header.tensors[name].nbytes for name in self.names)
+
+    def narrow_to(self, part: str) -> None:
+        self.names = [name for name in self.names if part_of(name) == part]
+
+    @property
+    def nbytes(self) -> int:
+        if self.load is None:
+            return self.identity.size
+        return sum(self.load.header.tensors[name].nbytes for name in self.names)
 
     @property
     def is_warm(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 from modules import sd_models, sd_models_config, sd_vae, shared
 
+from ...checkpoint.contents import TEXT_ENCODER
 from ...console import say
 from ...timing.log import explain
 from ..forks import blueprint as blueprints
@@ -22,6 +23,7 @@ from ..patches import Function, wrapped
 from ..webui import prediction, settings, vae, web
 from ..webui.adapter import Wrapper
 from ..webui.seams import PRESENT, Seams
+from . import encoders
 
 
 class ReforgeAdapter(ForkAdapter):
@@ -39,6 +41,7 @@ class ReforgeAdapter(ForkAdapter):
         "modules_forge.forge_loader": {"load_model_for_a1111": "timer, checkpoint_info, state_dict"},
         "modules_forge.main_thread": {"run_and_wait_result": "func, ..."},
         "ldm_patched.modules.model_detection": {},
+        "ldm_patched.modules.utils": {"load_torch_file": PRESENT},
     }
     REUSE_SEAMS: ClassVar[Seams] = {
         "modules.sd_models": {"force_memory_deallocation": "", "unload_first_loaded_model": "", "gc": PRESENT},
@@ -108,7 +111,11 @@ class ReforgeAdapter(ForkAdapter):
         data = sd_models.model_data
         with self._switching(info) as switch:
             if supplied is None:
-                switch.open([], partial(sd_models.read_state_dict, map_location="cpu"))
+                encoder = encoders.filename_for(info)
+                modules = [] if encoder is None or encoder == info.filename else [encoder]
+                switch.open(modules, partial(sd_models.read_state_dict, map_location="cpu"))
+                for filename in modules:
+                    switch.files[filename].narrow_to(TEXT_ENCODER)
                 require_whole_checkpoint(switch)
                 switch.plan(self._rehearsal(), _next_to_go(info))
                 switch.let_go()
@@ -178,11 +185,12 @@ class ReforgeAdapter(ForkAdapter):
         if switch is None:
             return original(timer=timer, checkpoint_info=checkpoint_info, state_dict=state_dict)
         if switch.reused is None:
-            with switch.building():
+            with switch.building(), encoders.supplying(switch, state_dict):
                 model = original(timer=timer, checkpoint_info=checkpoint_info, state_dict=state_dict)
             switch.adopt(model, modules_of(model))
             return model
         model = switch.overwrite()
+        encoders.record_in_use(model, checkpoint_info)
         model.sd_checkpoint_info, model.sd_model_checkpoint = checkpoint_info, checkpoint_info.filename
         model.sd_model_hash = checkpoint_info.calculate_shorthash()
         return model

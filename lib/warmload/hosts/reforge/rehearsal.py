@@ -1,19 +1,19 @@
 """Asking reForge what it would build from a checkpoint, by the steps of `load_state_dict_guess_config`."""
 
-import importlib
 from pathlib import Path
 from typing import Any
 
 from ldm_patched.modules import model_detection, model_management, utils
-from modules import sd_models, shared
+from modules import sd_models
 from torch import nn
 
-from ...checkpoint.contents import CHECKPOINT, UNKNOWN
+from ...checkpoint.contents import CHECKPOINT, TEXT_ENCODER, UNKNOWN
 from ...checkpoint.errors import CheckpointError
 from ..forks.blueprint import NotReusableError
 from ..forks.design import Design, describe_config
 from ..forks.placeholders import Placeholders
 from ..forks.switch import Switch
+from . import encoders
 
 
 def require_whole_checkpoint(switch: Switch) -> None:
@@ -27,15 +27,19 @@ def require_whole_checkpoint(switch: Switch) -> None:
         raise CheckpointError(f"{name} is {contents}, which this reForge cannot run. Use Forge for it.")
     if "VAE" in contents.missing_parts:
         raise CheckpointError(f"{name} has no VAE, and reForge cannot build a model without. Use the whole checkpoint.")
-    if "text encoder" in contents.missing_parts and not _has_separate_encoder(switch.info, or_any=True):
+    needs_its_own = encoders.filename_for(switch.info) == switch.info.filename and not encoders.has_fallback(
+        switch.info
+    )
+    if TEXT_ENCODER in contents.missing_parts and needs_its_own:
         raise CheckpointError(
             f"{name} has no text encoder, and none is chosen. Choose one under Settings, or use the whole checkpoint."
         )
 
 
 def rehearse(switch: Switch, placeholders: Placeholders) -> Design:
-    if _has_separate_encoder(switch.info):
-        raise NotReusableError("a separate text encoder is in use")
+    encoder_file = switch.files.get(encoders.filename_for(switch.info) or "")
+    if encoder_file is None or (encoder_file is switch.checkpoint and TEXT_ENCODER in switch.contents.missing_parts):
+        raise NotReusableError("the web UI finds the text encoder by itself")
     tensors = placeholders.of(switch.checkpoint)
     yaml = Path(sd_models.forge_loader.find_checkpoint_config(tensors, switch.info)).read_bytes()
     prefix = model_detection.unet_prefix_from_state_dict(tensors)
@@ -53,10 +57,16 @@ def rehearse(switch: Switch, placeholders: Placeholders) -> Design:
     def take(*prefixes: str) -> Any:
         return utils.state_dict_prefix_replace(tensors, dict.fromkeys(prefixes, ""), filter_keys=True)
 
+    encoder_tensors, encoder_config = tensors, config
+    if encoder_file is not switch.checkpoint:
+        encoder_tensors = encoders.among_blanks(encoder_file, placeholders.of(encoder_file))
+        encoder_prefix = model_detection.unet_prefix_from_state_dict(encoder_tensors)
+        encoder_config = model_detection.model_config_from_unet(encoder_tensors, encoder_prefix)
+    traits["kind of text encoder"] = type(encoder_config)
     parts = {
         "unet": config.process_unet_state_dict(take(prefix)),
         "vae": config.process_vae_state_dict(take(*config.vae_key_prefix)),
-        "clip": config.process_clip_state_dict(tensors),
+        "clip": encoder_config.process_clip_state_dict(encoder_tensors),
     }
     return Design(parts, traits)
 
@@ -68,15 +78,3 @@ def modules_of(model: Any) -> dict[str, nn.Module]:
         "vae": objects.vae.first_stage_model,
         "clip": objects.clip.cond_stage_model,
     }
-
-
-def _has_separate_encoder(info: Any, *, or_any: bool = False) -> bool:
-    """For a checkpoint without one, the host falls back on any that it has."""
-    try:
-        encoders = importlib.import_module("modules.sd_text_encoder")
-    except ImportError:
-        return False
-    chosen, options = getattr(shared.opts, "sd_text_encoder", "Automatic"), encoders.text_encoder_options
-    if chosen == "Automatic":
-        return any(or_any or option.model_name == info.model_name for option in options)
-    return any(option.label == chosen for option in options)
