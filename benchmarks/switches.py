@@ -1,6 +1,8 @@
-"""Holds whole switches in A1111 to their bars, timed through its API. Both hosts run on this machine.
+"""Holds whole switches in a web UI to their bars, timed through its API. Both hosts run on this machine.
 
-python benchmarks/switches.py STOCK_URL WARMLOAD_URL FIRST SECOND [--hdd NAME ...]
+python benchmarks/switches.py STOCK_URL WARMLOAD_URL FIRST SECOND [--hdd NAME ...] [--host a1111|forge|reforge|neo]
+
+A1111's switch is the request that selects. The forks put work off, so theirs is what it adds to the next image.
 """
 
 import argparse
@@ -16,19 +18,23 @@ import psutil
 from bars import Bar, PeakMemory, check_extra_memory, report
 from warmload.bench.baselines import PlainRead, drop_from_system_cache
 
+_WARM_BARS = {"a1111": 1.0, "forge": 1 / 5, "reforge": 1 / 10, "neo": None}
+_IMAGE = {"prompt": "a lighthouse", "seed": 1, "steps": 1, "width": 64, "height": 64, "sampler_name": "Euler"}
+
 
 class Host:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, draws: bool) -> None:
         self._client = httpx.Client(base_url=url, timeout=1800, trust_env=False)
+        self._draws = draws
 
     def set(self, **options: str) -> float:
-        began = time.perf_counter()
-        self._client.post("/sdapi/v1/options", json=options).raise_for_status()
-        return time.perf_counter() - began
+        return self._time("/sdapi/v1/options", options)
 
     def switch(self, name: str, source: str | None = None) -> float:
         """The host answers "success" whatever happened, so the outcome is checked."""
         seconds = self.set(sd_model_checkpoint=name)
+        if self._draws:
+            seconds += self._time("/sdapi/v1/txt2img", _IMAGE) - self._time("/sdapi/v1/txt2img", _IMAGE)
         if not self._get("/sdapi/v1/options")["sd_model_checkpoint"].startswith(name):
             sys.exit(f"{name} did not load.")
         if source is not None and self._get("/warmload/v1/loads")[0]["source"] != source:
@@ -49,21 +55,27 @@ class Host:
             c.pid for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr and c.laddr.port == port
         )
 
+    def _time(self, path: str, request: object) -> float:
+        began = time.perf_counter()
+        self._client.post(path, json=request).raise_for_status()
+        return time.perf_counter() - began
+
     def _get(self, path: str) -> Any:
         return self._client.get(path).raise_for_status().json()
 
 
-def cached_switches(stock: Host, warm: Host, names: list[str], runs: int) -> Iterator[Bar]:
+def cached_switches(stock: Host, warm: Host, names: list[str], runs: int, kind: str) -> Iterator[Bar]:
     for name in names:
         stock.switch(name)
         warm.switch(name)
         warm.wait_for_hash(name)
     one_model = f"{Path(warm.entry(names[0])['filename']).stat().st_size * 1.5 / 1e9}"
-    for case, budget, source, limit in (
+    cases = [
         ("Cached by the system", "0", "disk", 1.2),
         ("Cached by the system, filling the cache", one_model, "disk", None),
-        ("Warm", "1000", "ram", 1.0),
-    ):
+        ("Warm", "1000", "ram", _WARM_BARS[kind]),
+    ]
+    for case, budget, source, limit in cases if kind == "a1111" else cases[2:]:
         warm.set(warmload_ram_budget=budget)
         ours, theirs = [], []
         for turn in range(-len(names), runs + runs % 2):
@@ -108,18 +120,20 @@ def hard_disk_switches(stock: Host, warm: Host, names: list[str], elsewhere: str
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stock", type=Host)
-    parser.add_argument("warmload", type=Host)
+    parser.add_argument("stock")
+    parser.add_argument("warmload")
     parser.add_argument("names", nargs=2, help="two fp16 checkpoints of one architecture, as the hosts list them")
     parser.add_argument("--hdd", nargs="+", help="more of them, on a hard disk, that Warmload's host has not hashed")
+    parser.add_argument("--host", choices=_WARM_BARS, default="a1111")
     parser.add_argument("--runs", type=int, default=16)
     options = parser.parse_args()
+    stock, warm = (Host(url, draws=options.host != "a1111") for url in (options.stock, options.warmload))
     try:
-        missed = report(cached_switches(options.stock, options.warmload, options.names, options.runs))
+        missed = report(cached_switches(stock, warm, options.names, options.runs, options.host))
         if options.hdd:
-            missed |= report(hard_disk_switches(options.stock, options.warmload, options.hdd, options.names[0]))
+            missed |= report(hard_disk_switches(stock, warm, options.hdd, options.names[0]))
     finally:
-        options.warmload.set(warmload_ram_budget="Automatic")
+        warm.set(warmload_ram_budget="Automatic")
     return missed
 
 

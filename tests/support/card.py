@@ -38,7 +38,7 @@ class Stream:
             self._queued += 1
 
     def run_until(self, position):
-        with self._card.lock, torch.no_grad():
+        with self._card.lock, torch.inference_mode():
             while self._queued - len(self._queue) < position:
                 self._queue.popleft()()
 
@@ -116,6 +116,10 @@ class Card:
     # Operators
 
     def dispatch(self, operator, args, kwargs):
+        if torch.is_inference_mode_enabled():  # In other modes, torch has already broken up `to` and its like.
+            with _Allocations():
+                if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
         if operator is _aten.copy_.default:
             return self._copy(*args, **kwargs)
         target = kwargs.get("device")
@@ -135,7 +139,8 @@ class Card:
             result.untyped_storage().fill_(0xA5)
         if args and result is inner_args[0]:
             return args[0]
-        return tree_map(lambda value: self._wrap(value, operator.is_view), result) if stays else result
+        with torch.inference_mode(args[0].is_inference() if operator.is_view else torch.is_inference_mode_enabled()):
+            return tree_map(lambda value: self._wrap(value, operator.is_view), result) if stays else result
 
     def _copy(self, destination, source, non_blocking=False):
         to, values, stream = self._unwrap(destination), self._unwrap(source), self.current_stream()
@@ -189,7 +194,8 @@ class _Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if getattr(kwargs.get("device"), "type", None) == DEVICE.type:
+        named = (kwargs.get("device"), *args)
+        if any(isinstance(value, torch.device) and value.type == DEVICE.type for value in named):
             return Card.current.dispatch(operator, args, kwargs)
         return operator(*args, **kwargs)
 

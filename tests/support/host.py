@@ -1,4 +1,7 @@
-"""Starting the stand-in host, with or without the extension, as a web UI would."""
+"""Starting the stand-in host, with or without the extension, as a web UI would.
+
+It is a small imitation of A1111 1.10: its seams, its order of steps and its traps. It proves nothing about A1111.
+"""
 
 import importlib
 import runpy

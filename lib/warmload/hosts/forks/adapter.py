@@ -94,7 +94,7 @@ class ForkAdapter(WebUiAdapter):
 
     def _announce_model(self, original: Function, model: Any) -> Any:
         switch = self._here.switch
-        if switch is None or getattr(model, "sd_checkpoint_info", None) is not switch.info:
+        if switch is None or switch.is_done:
             return original(model)
         self._uploads.expect(model, switch.recorder)
         self._hashes.no_more_bytes(switch.info.filename)

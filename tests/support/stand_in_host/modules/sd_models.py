@@ -1,44 +1,14 @@
-import os
 from pathlib import Path
 
 import safetensors.torch
 import torch
+from modules import devices, network, script_callbacks, sd_models_config, sd_vae, shared
+from modules.checkpoints import CheckpointInfo, SkipWritingToConfig, checkpoint_aliases, select_checkpoint  # noqa: F401
+from modules.timer import Timer
 from support.files import raw_bytes
 
-from modules import devices, hashes, network, script_callbacks, sd_models_config, sd_vae, shared
-from modules.timer import Timer
-
-checkpoint_aliases = {}
 checkpoints_loaded = {}
 files_read = []
-
-
-class CheckpointInfo:
-    sha256 = shorthash = None
-
-    def __init__(self, filename):
-        self.filename = str(filename)
-        self.name = self.title = self.short_title = os.path.basename(filename)
-        self.is_safetensors = self.name.endswith(".safetensors")
-        checkpoint_aliases[self.name] = self
-
-    def calculate_shorthash(self):
-        self.sha256 = hashes.sha256(self.filename, f"checkpoint/{self.name}")
-        if self.sha256:
-            self.shorthash = self.sha256[:10]
-            self.title = f"{self.name} [{self.shorthash}]"
-            checkpoint_aliases[self.title] = self
-        return self.sha256 and self.shorthash
-
-
-class SkipWritingToConfig:
-    skip = False
-
-    def __enter__(self):
-        SkipWritingToConfig.skip = True
-
-    def __exit__(self, *exception):
-        SkipWritingToConfig.skip = False
 
 
 class ModelData:
@@ -50,10 +20,6 @@ class ModelData:
 
 
 model_data = ModelData()
-
-
-def select_checkpoint():
-    return checkpoint_aliases[shared.opts.sd_model_checkpoint]
 
 
 def get_state_dict_from_checkpoint(pl_sd):

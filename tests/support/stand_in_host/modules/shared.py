@@ -23,6 +23,13 @@ class Options:
     def __getattr__(self, name):
         return self.data[name]
 
+    @property
+    def data_labels(self):
+        return self.data
+
+    def save(self, filename):
+        self.saved = dict(self.data)
+
     def add_option(self, name, option):
         self.labels[name] = option
 
@@ -36,5 +43,7 @@ cmd_opts = SimpleNamespace(
     medvram=False,
     opt_channelslast=False,
     api_auth=None,
+    freeze_settings=False,
 )
-state = SimpleNamespace(textinfo=None)
+state = SimpleNamespace(textinfo=None, job="")
+config_filename = "config.json"

@@ -1,0 +1,121 @@
+"""The forks' kind of model: layers that adopt tensors, a split matrix, a transposed one, and three views."""
+
+import copy
+import hashlib
+from types import SimpleNamespace
+
+import torch
+from modules import devices, shared
+from support.files import raw_bytes
+from torch import nn
+
+from warmload.loading.slots import slots_of
+
+UNET, VAE, CLIP = "model.diffusion_model.", "first_stage_model.", "cond_stage_model."
+built = []
+
+
+class Layer(nn.Module):
+    def adopt(self, tensor, dtype):
+        self.weight = nn.Parameter(tensor.to(dtype), requires_grad=False)
+
+
+class Wrapper(nn.Module):
+    def __init__(self, wrapped):
+        super().__init__()
+        self.wrapped, self.weight = wrapped, wrapped.weight
+
+
+def build(name, state_dict, dtype=torch.float16):
+    assert state_dict, f"You do not have the {name}"
+    built.append(name)
+    module = nn.Module()
+    for key, tensor in state_dict.items():
+        if key.endswith(".weight"):
+            module.add_module(key.removesuffix(".weight"), layer := Layer())
+            layer.adopt(tensor * 2 if shared.opts.doubles_weights else tensor, dtype)
+    return module
+
+
+class Config:
+    latent_format = None
+
+    def __init__(self, state_dict):
+        self.unet_config = {"width": state_dict[f"{UNET}to_k.weight"].shape[1]}
+        self.sampling_settings = {}
+
+    def model_type(self, state_dict, prefix=""):
+        return "v" if "v_pred" in state_dict else "epsilon"
+
+    def process_clip_state_dict(self, state_dict):
+        clip = take(state_dict, CLIP)
+        if clip:
+            joined = clip.pop("in_proj")
+            rows = joined.shape[0] // 3
+            clip |= {f"{name}.weight": joined[rows * n : rows * (n + 1)] for n, name in enumerate("qkv")}
+            clip["projection.weight"] = clip.pop("projection").transpose(0, 1).contiguous()
+        return clip
+
+
+def take(state_dict, prefix):
+    return {key.removeprefix(prefix): state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
+
+
+class Engine:
+    def __init__(self, patcher, prediction, unet, clip, vae):
+        sampler, sampler_schedule = nn.Module(), nn.Module()
+        sampler_schedule.register_buffer("sigmas", torch.arange(4.0) + (prediction == "v"))
+        sampler.diffusion_model, sampler.predictor = unet, sampler_schedule
+        clip.token_embedding = Wrapper(clip.token_embedding)
+        self.forge_objects = SimpleNamespace(
+            unet=patcher(sampler),
+            clip=SimpleNamespace(patcher=patcher(clip), cond_stage_model=clip),
+            vae=SimpleNamespace(patcher=patcher(vae), first_stage_model=vae),
+        )
+        self.forge_objects_original = copy.copy(self.forge_objects)
+        self.forge_objects_after_applying_lora = copy.copy(self.forge_objects)
+        self.first_stage_model = vae
+        self.current_lora_hash, self.tiling_enabled = "[]", False
+
+
+def draw(engine, lora, load_models_gpu):
+    """A digest of every weight that an image would depend on, and the infotext's hash."""
+    model_hash = engine.sd_model_hash
+    if engine.current_lora_hash != str(lora or []):
+        engine.current_lora_hash = str(lora or [])
+        engine.forge_objects_after_applying_lora = objects = copy.copy(engine.forge_objects_original)
+        if lora:
+            objects.unet = objects.unet.with_lora("diffusion_model.to_k.weight", lora)
+            objects.clip = SimpleNamespace(**vars(objects.clip))
+            objects.clip.patcher = objects.clip.patcher.with_lora("q.weight", lora)
+    engine.forge_objects = objects = copy.copy(engine.forge_objects_after_applying_lora)
+    digest = hashlib.sha256()
+    for patcher in (objects.clip.patcher, objects.unet, objects.vae.patcher):
+        load_models_gpu([patcher])
+        if patcher is objects.clip.patcher:
+            patcher.model.token_embedding.float()
+        for key, tensor in patcher.model.state_dict().items():
+            assert tensor.device == devices.device
+            digest.update(f"{key} {tensor.dtype}".encode() + raw_bytes(tensor))
+    return digest.hexdigest(), model_hash
+
+
+def merge(model, key, strength):
+    """Returns the weight that it replaced."""
+    layer = model.get_submodule(key.removesuffix(".weight"))
+    before = layer.weight
+    layer.weight = nn.Parameter((before.cpu() + strength).to(before.device), requires_grad=False)
+    return nn.Parameter(before.cpu(), requires_grad=False)
+
+
+def restore(model, backup):
+    for key, weight in backup.items():
+        model.get_submodule(key.removesuffix(".weight")).weight = weight
+    backup.clear()
+
+
+def move(model, device):
+    """Like `model.to`, which keeps ties on a real card but not on the stand-in."""
+    for slot in slots_of(model):
+        if slot.tensor.device != device:
+            slot.assign(slot.tensor.to(device))

@@ -1,0 +1,33 @@
+"""The forks' reader, which renames a file after any error."""
+
+import os
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+
+files_read = []
+
+
+def renaming(read):
+    def guarded(path, *args, **kwargs):
+        try:
+            return read(path, *args, **kwargs)
+        except Exception:
+            if isinstance(path, str):
+                os.replace(path, f"{path}.corrupted")
+            raise
+
+    return guarded
+
+
+def read(path, return_metadata=False):
+    files_read.append(Path(path).name)
+    if path.endswith(".gguf"):  # Here, a safetensors file behind the format's four letters.
+        tensors, metadata = safetensors.torch.load(Path(path).read_bytes()[4:]), None
+    elif path.endswith(".ckpt"):
+        tensors, metadata = torch.load(path, weights_only=True), None
+    else:
+        tensors, metadata = safetensors.torch.load_file(path), safetensors.safe_open(path, "pt").metadata()
+    return (tensors, metadata) if return_metadata else tensors

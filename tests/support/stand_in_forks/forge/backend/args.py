@@ -1,0 +1,3 @@
+from types import SimpleNamespace
+
+dynamic_args = SimpleNamespace(storage_dtype=None, metadata=None, kontext=False)

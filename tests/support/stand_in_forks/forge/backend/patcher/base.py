@@ -1,0 +1,16 @@
+import copy
+
+from backend.patcher.lora import LoraLoader
+
+
+class ModelPatcher:
+    def __init__(self, model):
+        self.model, self.lora_patches, self.lora_loader = model, {}, LoraLoader(model)
+
+    def with_lora(self, key, strength):
+        clone = copy.copy(self)
+        clone.lora_patches = {key: strength}
+        return clone
+
+    def forge_unpatch_model(self, target_device=None):
+        assert target_device is None

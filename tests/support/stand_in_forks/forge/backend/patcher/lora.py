@@ -1,0 +1,13 @@
+from modules import devices, layers
+
+
+class LoraLoader:
+    def __init__(self, model):
+        self.model, self.backup, self.loaded = model, {}, {}
+
+    def refresh(self, lora_patches):
+        if lora_patches != self.loaded:
+            layers.restore(self.model, self.backup)
+            layers.move(self.model, devices.device)
+            self.backup = {key: layers.merge(self.model, key, strength) for key, strength in lora_patches.items()}
+            self.loaded = dict(lora_patches)

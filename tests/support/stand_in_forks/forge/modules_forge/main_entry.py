@@ -1,0 +1,14 @@
+from modules import processing, sd_models, shared
+
+
+def make_checkpoint_manager_ui():
+    pass
+
+
+def refresh_model_loading_parameters():
+    sd_models.model_data.forge_loading_parameters = {
+        "checkpoint_info": sd_models.select_checkpoint(),
+        "additional_modules": shared.opts.forge_additional_modules,
+        "unet_storage_dtype": shared.opts.forge_unet_storage_dtype,
+    }
+    processing.need_global_unload = True

@@ -1,0 +1,10 @@
+current_loaded_models = []
+
+
+def load_models_gpu(models):
+    for patcher in models:
+        patcher.load()
+
+
+def cleanup_models_gc():
+    pass

@@ -1,0 +1,16 @@
+from modules import layers
+
+
+class Config(layers.Config):
+    clip_vision_prefix = None
+    supported_inference_dtypes = ()
+    vae_key_prefix = (layers.VAE,)
+    process_unet_state_dict = process_vae_state_dict = staticmethod(dict)
+
+
+def unet_prefix_from_state_dict(state_dict):
+    return layers.UNET
+
+
+def model_config_from_unet(state_dict, unet_key_prefix):
+    return Config(state_dict)

@@ -1,0 +1,38 @@
+import os
+
+from modules import hashes, shared
+
+checkpoint_aliases = {}
+
+
+class CheckpointInfo:
+    sha256 = shorthash = None
+
+    def __init__(self, filename):
+        self.filename = str(filename)
+        self.name = self.title = self.short_title = os.path.basename(filename)
+        self.model_name = self.name
+        self.is_safetensors = self.name.endswith(".safetensors")
+        checkpoint_aliases[self.name] = self
+
+    def calculate_shorthash(self):
+        self.sha256 = hashes.sha256(self.filename, f"checkpoint/{self.name}")
+        if self.sha256:
+            self.shorthash = self.sha256[:10]
+            self.title = f"{self.name} [{self.shorthash}]"
+            checkpoint_aliases[self.title] = self
+        return self.sha256 and self.shorthash
+
+
+class SkipWritingToConfig:
+    skip = False
+
+    def __enter__(self):
+        SkipWritingToConfig.skip = True
+
+    def __exit__(self, *exception):
+        SkipWritingToConfig.skip = False
+
+
+def select_checkpoint():
+    return checkpoint_aliases[shared.opts.sd_model_checkpoint]

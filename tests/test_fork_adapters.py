@@ -1,0 +1,447 @@
+"""The adapters of Forge, Neo and reForge in stand-in hosts. tests/acceptance does the same in real ones."""
+
+import gc
+import os
+import threading
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from support.card import DEVICE
+from support.files import noise, write
+from support.forks import checkpoint, part, start
+
+from warmload import CheckpointError
+from warmload.cache.system import SystemMemory
+from warmload.loading import sources
+
+A, B, FULL, BF16, V, SD2, OTHER_SD2 = (f"{n}.safetensors" for n in ("a", "b", "full", "bf16", "v", "sd2", "other-sd2"))
+PICKLE, BARE, GGUF = "old.ckpt", "bare.safetensors", "b.gguf"
+CLIP, VAE = "cond_stage_model.", "first_stage_model."
+
+each_fork = pytest.mark.parametrize("kind", ["forge", "neo", "reforge"])
+each_forge = pytest.mark.parametrize("kind", ["forge", "neo"])
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm card")]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    write(folder / A, checkpoint(1), metadata={"format": "pt"})
+    write(folder / B, dict(reversed(checkpoint(2).items())) | {f"{CLIP}position_ids": noise(77, dtype=torch.int64)})
+    write(folder / FULL, {"model_ema.all": noise(3_000_000)} | checkpoint(3, dtype=torch.float32))
+    write(folder / BF16, checkpoint(4, dtype=torch.bfloat16))
+    write(folder / V, checkpoint(2) | {"v_pred": noise(0)})
+    write(folder / SD2, checkpoint(5, width=1024))
+    write(folder / OTHER_SD2, checkpoint(6, width=1024))
+    torch.save(checkpoint(7), folder / PICKLE)
+    write(folder / BARE, checkpoint(8, without=(CLIP, VAE)))
+    write(folder / "no-encoder.safetensors", checkpoint(8, without=CLIP))
+    write(folder / "kontext.safetensors", checkpoint(9))
+    write(folder / "scaled.safetensors", checkpoint(10) | {"model.diffusion_model.scaled_fp8": noise(2)})
+    write(folder / "lora.safetensors", {"lora_unet_a.lora_up.weight": noise(2)})
+    write(folder / "alien.safetensors", checkpoint(11, without="model.") | {"model.diffusion_model.x": noise(2)})
+    (folder / GGUF).write_bytes(b"GGUF" + (folder / B).read_bytes())
+    (folder / "cut.safetensors").write_bytes((folder / B).read_bytes()[:-1000])
+    (folder / "garbage.ckpt").write_bytes(b"garbage")
+    (folder / "modules").mkdir()
+    write(folder / "modules" / "t5.safetensors", part(12, CLIP))
+    write(folder / "modules" / "vae.safetensors", part(13, VAE))
+    return folder
+
+
+@pytest.fixture
+def modules(models):
+    return [str(models / "modules" / name) for name in ("t5.safetensors", "vae.safetensors")]
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Notes the file of each read of weights, and calls `reads.before` first."""
+
+    class Reads(list):
+        def before(self, name):
+            pass
+
+    def read_at(file, path, *args, **kwargs):
+        seen.before(path.name)
+        seen.append(path.name)
+        return original(file, path, *args, **kwargs)
+
+    seen, original = Reads(), sources.read_at
+    monkeypatch.setattr(sources, "read_at", read_at)
+    return seen
+
+
+def stock_images(kind, models, steps, **setup):
+    with start(kind, models, warmload=False, **setup) as host:
+        return [host.switch(name, lora, **options) for name, lora, options in steps]
+
+
+def finish_reading_ahead():
+    for thread in threading.enumerate():
+        if thread.name == "warmload-prefetch":
+            thread.join()
+
+
+@each_fork
+@pytest.mark.parametrize("device", [None, pytest.param(torch.device("cuda", 0), marks=needs_gpu)], ids=["cpu", "cuda"])
+def test_images_and_hashes_equal_stock(kind, models, device):
+    names = [A, B, FULL, A, BF16, V, B, PICKLE, A, SD2, OTHER_SD2, SD2, A]
+    steps = [(name, lora, {}) for turn, name in enumerate(names) for lora in ([1, None, 1], [1, 2], [None])[turn % 3]]
+    expected = stock_images(kind, models, steps, device=device)
+    with start(kind, models, device=device) as host:
+        assert [host.switch(name, lora) for name, lora, _ in steps] == expected
+        assert host.hashes.files_read == []
+        assert host.readers.files_read == [PICKLE]
+
+
+@each_fork
+def test_going_back_reads_nothing_and_builds_nothing(kind, models, reads):
+    with start(kind, models) as host:
+        host.switch(A)
+        model = host.model
+        assert not host.builds_to(B)
+        assert (host.last_load.source, host.model) == ("disk", model)
+        reads.clear()
+        assert not host.builds_to(A)
+        load = host.last_load
+        assert (load.source, load.bytes_read, reads) == ("ram", 0, [])
+        assert sum(phase.seconds for phase in load.phases) == pytest.approx(load.seconds)
+        assert kind != "reforge" or len(host.sd_models.heap_scans) == 1
+
+
+@each_fork
+def test_the_cache_shares_nothing_with_a_model_that_adopts_tensors(kind, models):
+    with start(kind, models) as host:
+        before = host.switch(A)
+        with torch.inference_mode():
+            host.model.forge_objects.unet.model.diffusion_model.to_k.weight.zero_()
+        host.switch(B)
+        assert host.switch(A) == before
+
+
+@each_fork
+def test_resident_weights_cross_the_bus_once_and_the_first_upload_is_timed(kind, models, card):
+    (expected,) = stock_images(kind, models, [(B, None, {})])
+    nbytes = sum(tensor.numel() * 2 for tensor in checkpoint(2).values())
+    with start(kind, models, device=DEVICE) as host:
+        host.switch(A, lora=1)
+        uploads = [phase for phase in host.last_load.phases if phase.name.startswith("Upload")]
+        assert len(uploads) == 3
+        assert sum(phase.bytes for phase in uploads) == pytest.approx(nbytes, rel=0.001)
+        host.switch(B, lora=1)  # The card's self-check runs here.
+        host.switch(A, lora=1)
+        card.reset_counts()
+        host.select(B)
+        getattr(host.sd_models, "forge_model_reload", lambda: None)()
+        assert (card.uploaded, card.downloaded) == (pytest.approx(nbytes, rel=0.001), 0)
+        card.reset_counts()
+        assert host.draw() == expected
+        assert card.uploaded == 0
+
+
+CHANGES = {
+    "architecture": lambda host: SD2,
+    "prediction type": lambda host: V,
+    "extension has changed": lambda host: host.model.first_stage_model.register_forward_hook(print) and B,
+    "setting doubles_weights": lambda host: host.set(doubles_weights=True) or B,
+    "set of layers": lambda host: "scaled.safetensors",
+}
+
+
+@each_fork
+@pytest.mark.parametrize("reason", CHANGES)
+def test_what_construction_depends_on_gets_a_new_model(kind, models, reason):
+    with start(kind, models) as host:
+        host.switch(SD2)  # So that its prediction type is known.
+        host.switch(A)
+        patcher = weakref.ref(host.model.forge_objects_original.unet)
+        assert host.builds_to(CHANGES[reason](host))
+        assert reason in " ".join(host.last_load.notes)
+        gc.collect()
+        assert patcher() is None
+
+
+@each_forge
+def test_a_new_embedding_or_storage_dtype_gets_a_new_model(kind, models, tmp_path):
+    with start(kind, models) as host:
+        host.shared.cmd_opts.embeddings_dir = str(tmp_path)
+        host.switch(A)
+        (tmp_path / "style.pt").write_bytes(b"")
+        assert host.builds_to(B)
+        assert not host.builds_to(A)
+        assert host.builds_to(B, forge_unet_storage_dtype=torch.bfloat16)
+
+
+def test_neo_builds_anew_for_a_telling_name_and_gets_the_metadata(models):
+    with start("neo", models) as host:
+        host.switch(A)
+        arguments = host.module("backend.args").dynamic_args
+        assert arguments.metadata == {"format": "pt"}
+        host.switch("kontext.safetensors")
+        assert (arguments.kontext, arguments.metadata) == (True, None)
+
+
+@each_fork
+def test_a_host_that_converts_weights_is_noticed_and_never_overwritten(kind, models):
+    steps = [(name, None, {}) for name in (A, B)]
+    doubling = {"prepare": lambda host: host.set(doubles_weights=True)}
+    expected = stock_images(kind, models, steps, **doubling)
+    with start(kind, models, **doubling) as host:
+        assert [host.switch(A), host.switch(B)] == expected
+        assert "the web UI converts" in " ".join(host.last_load.notes)
+
+
+@each_fork
+def test_an_overwritten_model_forgets_what_was_done_to_it(kind, models):
+    (expected,) = stock_images(kind, models, [(B, None, {})])
+    with start(kind, models) as host:
+        host.switch(A, lora=1)
+        model = host.model
+        model.left_by_an_extension, model.tiling_enabled = True, True
+        model.forge_objects.unet.model.predictor.sigmas = torch.zeros(4)
+        model.forge_objects_original.unet = model.forge_objects.unet
+        views = []
+        host.script_callbacks.model_loaded.append(
+            lambda m: views.extend([m.forge_objects, m.forge_objects_original, m.forge_objects_after_applying_lora])
+        )
+        host.script_callbacks.model_loaded.append(lambda m: views.append(len({id(view.unet) for view in views})))
+        assert host.switch(B) == expected
+        assert (host.model, views[-1], model.tiling_enabled) == (model, 1, False)
+        assert not hasattr(model, "left_by_an_extension")
+
+
+@each_forge
+def test_shared_modules_are_read_held_and_written_once(kind, models, modules, reads):
+    chosen = {"forge_additional_modules": modules}
+    steps = [(BARE, 1, chosen), (A, None, {}), (SD2, 1, {}), (BARE, None, {}), (B, 1, {"forge_additional_modules": []})]
+    steps += [(BARE, None, chosen)]
+    expected = stock_images(kind, models, steps)
+    with start(kind, models) as host:
+        images = [host.switch(name, lora, **options) for name, lora, options in steps[:2]]
+        assert host.last_load.bytes_loaded == 5000 * 768 * 2
+        reads.clear()
+        images += [host.switch(name, lora, **options) for name, lora, options in steps[2:]]
+        assert images == expected
+        assert set(reads) == {SD2, B}
+        warm = [file.path.name for file, _ in host.adapter.service.cache.contents()]
+        assert sorted(warm) == sorted([A, B, BARE, SD2, "t5.safetensors", "vae.safetensors"])
+
+
+def test_reforge_shares_a_separate_text_encoder_and_a_vae(models, modules, reads):
+    steps = [(A, 1, {"sd_text_encoder": f"TE: {FULL}", "sd_vae": modules[1]}), (B, None, {}), (A, 1, {})]
+    steps += [("no-encoder.safetensors", None, {})]
+    expected = stock_images("reforge", models, steps)
+    with start("reforge", models) as host:
+        images = [host.switch(*steps[0][:2], **steps[0][2])]
+        reads.clear()
+        images += [host.switch(name, lora) for name, lora, _ in steps[1:]]
+        assert images == expected
+        assert set(reads) == {B, "no-encoder.safetensors"}
+        assert len(host.layers.built) == 3
+        assert host.sd_text_encoder.current_text_encoder.clip_model is host.model.forge_objects_original.clip
+
+
+def test_reforge_probes_an_sd2_file_once_and_overwrites_the_model_that_would_go(models):
+    with start("reforge", models) as host:
+        host.set(sd_checkpoints_limit=2)
+        first, _, second = host.switch(SD2), host.switch(OTHER_SD2), host.switch(A)
+        assert not host.builds_to(SD2)
+        assert host.draw() == first
+        assert not host.builds_to(A)
+        assert "kept this model loaded" in host.last_load.notes[0]
+        assert (host.draw(), len(host.sd_models_config.probes)) == (second, 2)
+
+
+@each_forge
+def test_gguf_is_read_ahead_hashed_timed_and_left_to_the_host(kind, models):
+    (expected,) = stock_images(kind, models, [(GGUF, None, {})])
+    with start(kind, models) as host:
+        assert host.switch(GGUF) == expected
+        assert (host.readers.files_read, host.hashes.files_read) == ([GGUF], [])
+        assert host.last_load.bytes_read == (models / GGUF).stat().st_size
+
+
+@each_fork
+def test_without_ram_for_two_copies_the_host_maps_the_file_and_is_still_overwritten(kind, models, monkeypatch):
+    expected = stock_images(kind, models, [(A, None, {}), (B, None, {})])
+    before = (models / A).read_bytes()
+    with start(kind, models) as host:
+        host.set(warmload_ram_budget="0")
+        monkeypatch.setattr(host.module("warmload.hosts.forks.switch"), "measure_memory", lambda: SystemMemory(1, 1))
+        assert host.switch(A) == expected[0]
+        assert host.readers.files_read == [A]
+        assert not host.builds_to(B)
+        assert host.draw() == expected[1]
+    assert (models / A).read_bytes() == before
+
+
+# Reading on selection
+
+
+@each_forge
+def test_selecting_reads_the_file_and_touches_no_model(kind, models, reads):
+    with start(kind, models) as host:
+        host.switch(A)
+        host.select(B)
+        finish_reading_ahead()
+        assert (B in reads, host.model.sd_checkpoint_info.name) == (True, A)
+        reads.clear()
+        host.draw()
+        assert reads == []
+        assert host.last_load.source == "disk"
+        assert "Reading began on selection" in host.last_load.notes[0]
+
+
+@each_forge
+def test_a_newer_selection_cancels_the_read_and_a_waiting_load_follows_it(kind, models, reads):
+    (expected,) = stock_images(kind, models, [(B, None, {})])
+    with start(kind, models) as host:
+        host.switch(A)
+        chosen_again = threading.Event()
+
+        def choose_again_once_the_load_waits(name):
+            if name == FULL and not chosen_again.is_set():
+                while host.adapter.service.log.running is None:
+                    chosen_again.wait(0.01)
+                host.select(B)
+                chosen_again.set()
+            threading.Event().wait(0.15 * (name == FULL))
+
+        reads.before = choose_again_once_the_load_waits
+        assert host.switch(FULL) == expected
+        assert {file.path.name for file, _ in host.adapter.service.cache.contents()} == {A, B}
+        assert [load.checkpoint for load in host.adapter.service.log.reports if not load.error] == [B, A]
+
+
+# Bad input
+
+BAD = {"cut.safetensors": "truncated", "lora.safetensors": "is a LoRA"}
+BAD_AT_LOAD = {"garbage.ckpt": "damaged", "alien.safetensors": "not a model", "no-encoder.safetensors": "text encoder"}
+
+
+@each_fork
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_file_is_turned_down_when_it_is_chosen(kind, models, name):
+    with start(kind, models) as host:
+        before = host.switch(A, lora=1)
+        assert not host.builds_to(name)
+        assert BAD[name] in host.last_load.error
+        assert (host.shared.opts.sd_model_checkpoint.split()[0], host.draw(lora=1)) == (A, before)
+
+
+@each_fork
+@pytest.mark.parametrize("name", BAD | BAD_AT_LOAD)
+def test_a_job_that_asks_for_a_bad_file_fails_before_the_model_is_dropped(kind, models, name):
+    files = sorted(os.listdir(models))
+    with start(kind, models) as host:
+        before = host.switch(A)
+        host.shared.state.job = "txt2img"
+        host.set(sd_model_checkpoint=name)
+        if kind != "reforge":
+            host.select()
+        with pytest.raises(CheckpointError, match=(BAD | BAD_AT_LOAD)[name]):
+            host.draw()
+        assert not host.builds_to(A)
+        assert host.draw() == before
+    assert sorted(os.listdir(models)) == files
+
+
+@each_forge
+def test_a_bare_model_stays_selected_and_names_what_it_lacks(kind, models, modules):
+    with start(kind, models) as host:
+        host.switch(A)
+        with pytest.raises(CheckpointError, match="no T5 text encoder and no VAE"):
+            host.switch(BARE)
+        with pytest.raises(CheckpointError, match=r"no T5 text encoder, .* Choose one"):
+            host.switch(forge_additional_modules=modules[1:])
+        assert not host.builds_to(forge_additional_modules=modules)
+
+
+@each_fork
+def test_an_error_in_mid_overwrite_never_leaves_a_mixture(kind, models, reads):
+    def fail_later(name):
+        if name == B and reads.count(B) > 1:
+            reads.clear()
+            raise OSError(5, "Input/output error")
+
+    with start(kind, models) as host:
+        before = host.switch(A)
+        host.set(warmload_ram_budget="0")
+        reads.before = fail_later
+        host.set(sd_model_checkpoint=B)
+        if kind != "reforge":
+            host.select()
+            finish_reading_ahead()
+        with pytest.raises(CheckpointError, match="Input/output error"):
+            host.draw()
+        assert host.switch(A) == before
+        assert len(host.layers.built) == 6
+
+
+# Other versions and extensions
+
+
+def without_seam(module_name, old, new, tmp_path):
+    def prepare(host):
+        module = host.module(module_name)
+        (changed := tmp_path / "changed.py").write_text(Path(module.__file__).read_text().replace(old, new))
+        module.__file__ = str(changed)
+
+    return prepare
+
+
+@pytest.mark.parametrize(
+    ("kind", "module", "old", "new", "level"),
+    [
+        ("forge", "backend.patcher.lora", "def refresh", "def update", "built anew"),
+        ("neo", "backend.patcher.base", "unpatch_weights=True", "everything=True", "built anew"),
+        ("reforge", "modules.sd_models", "def force_memory_deallocation", "def tidy", "built anew"),
+        ("forge", "backend.utils", "(ckpt,", "(folder, ckpt,", "loads by itself"),
+        ("reforge", "modules.sd_models", ", forced_reload=False", "", "loads by itself"),
+        ("neo", "modules_forge.main_entry", "def refresh_model", "def update_model", "starts at Generate"),
+    ],
+)
+def test_a_changed_seam_lowers_the_level_and_the_panel_says_so(kind, models, tmp_path, module, old, new, level):
+    expected = stock_images(kind, models, [(A, 1, {}), (B, None, {}), (A, None, {})])
+    with start(kind, models, prepare=without_seam(module, old, new, tmp_path)) as host:
+        assert [host.switch(A, 1), host.switch(B), host.switch(A)] == expected
+        (notice,) = host.adapter._status().notices
+        assert level in notice
+        assert len(host.layers.built) == (3 if level == "starts at Generate" else 9)
+        sources = [load.source for load in host.adapter.service.log.reports]
+        assert sources == ([] if level == "loads by itself" else ["ram", "disk", "disk"])
+
+
+@each_fork
+def test_an_extension_that_wraps_the_reader_sees_every_load(kind, models):
+    seen = []
+
+    def wrap_reader(host):
+        owner = host.sd_models if kind == "reforge" else host.module("backend.loader")
+        name = "get_checkpoint_state_dict" if kind == "reforge" else "load_torch_file"
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: seen.append(args[0]) or original(*args, **kwargs))
+
+    expected = stock_images(kind, models, [(A, None, {}), (B, None, {})])
+    with start(kind, models, prepare=wrap_reader) as host:
+        assert [host.switch(A), host.switch(B)] == expected
+        assert len(seen) == 2
+
+
+@each_fork
+def test_the_off_switch_and_reload_ui(kind, models):
+    with start(kind, models) as host:
+        before = host.switch(A)
+        host.switch(B)
+        host.unload_scripts()
+        host.run_scripts()
+        assert not host.builds_to(A)
+        assert host.last_load.source == "ram"
+        host.set(warmload_enabled=False)
+        assert host.builds_to(B)
+        assert (host.last_load.checkpoint, host.adapter.service.cache.held_bytes) == (A, 0)
+        host.set(warmload_enabled=True)
+        assert host.switch(A) == before
