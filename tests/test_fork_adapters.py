@@ -270,7 +270,7 @@ def test_without_ram_for_two_copies_the_host_maps_the_file_and_is_still_overwrit
     before = (models / A).read_bytes()
     with start(kind, models) as host:
         host.set(warmload_ram_budget="0")
-        monkeypatch.setattr(host.module("warmload.hosts.forks.switch"), "measure_memory", lambda: SystemMemory(1, 1))
+        monkeypatch.setattr(host.module("warmload.hosts.forks.build"), "measure_memory", lambda: SystemMemory(1, 1))
         assert host.switch(A) == expected[0]
         assert host.readers.files_read == [A]
         assert not host.builds_to(B)

@@ -1,7 +1,6 @@
 """Takes over Forge's checkpoint loader. Every way of switching ends in `forge_model_reload`."""
 
 import importlib
-import threading
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, ClassVar
@@ -13,17 +12,19 @@ from ...checkpoint.errors import CheckpointError
 from ..forks import blueprint as blueprints
 from ..forks.adapter import ForkAdapter
 from ..forks.design import Design
-from ..forks.files import ModelFile, is_safetensors
+from ..forks.files import is_safetensors
+from ..forks.overwrite import overwrite
 from ..forks.placeholders import Placeholders
 from ..forks.switch import Rehearsal, Switch
 from ..patches import Function
 from ..webui import settings
 from ..webui.adapter import Wrapper
 from ..webui.seams import PRESENT, Seams
-from .prefetch import Prefetch
+from .prefetch import Prefetcher
+from .rehearsal import LOADER, rehearse, require_some_modules
 from .selection import Selection, selected_info
 
-LOADER = "backend.loader"
+_UTILS = "backend.utils"
 _ENTRY = "modules_forge.main_entry"
 _SELECTION_SEAMS: Seams = {
     _ENTRY: {"refresh_model_loading_parameters": "...", "make_checkpoint_manager_ui": ""},
@@ -44,7 +45,7 @@ class ForgeAdapter(ForkAdapter):
     READ_SEAMS: ClassVar[Seams] = {
         "modules.sd_models": {"forge_model_reload": "...", "forge_loader": PRESENT, "FakeInitialModel": PRESENT},
         "modules.processing": {"forge_model_reload": PRESENT},
-        "backend.utils": {"load_torch_file": "ckpt, ..."},
+        _UTILS: {"load_torch_file": "ckpt, ..."},
         LOADER: {"load_torch_file": PRESENT, "forge_loader": "sd, ..."},
     }
     LOADER_SEAMS: ClassVar[Seams] = {
@@ -66,12 +67,7 @@ class ForgeAdapter(ForkAdapter):
     def __init__(self) -> None:
         super().__init__()
         self._selection = Selection(self.service.log)
-        self._prefetch: Prefetch | None = None
-        self._prefetch_lock = threading.Lock()
-        self._disk_is_free = threading.Event()
-        self._disk_is_free.set()
-        self._running_architecture: str | None = None
-        self._components: dict[str, nn.Module] = {}
+        self._prefetcher = Prefetcher(self.service, self._hashes)
 
     def _loader_wrappers(self) -> Iterator[Wrapper]:
         loader = importlib.import_module(LOADER)
@@ -87,12 +83,12 @@ class ForgeAdapter(ForkAdapter):
             yield entry, "make_checkpoint_manager_ui", self._make_dropdown
 
     def uninstall(self) -> None:
-        self._cancel_prefetch()
+        self._prefetcher.cancel()
         super().uninstall()
 
     def _apply_settings(self) -> None:
         if not settings.is_enabled():
-            self._cancel_prefetch()
+            self._prefetcher.cancel()
         super()._apply_settings()
 
     # On selection
@@ -105,32 +101,12 @@ class ForgeAdapter(ForkAdapter):
 
     def _select(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         result = self._selection.refresh(original, *args, **kwargs)
-        info = selected_info()
-        if info is None or not settings.is_enabled() or _selection_is_loaded():
-            self._cancel_prefetch()
-            return result
-        with self._prefetch_lock:
-            earlier = self._prefetch
-            if earlier is None or earlier.is_cancelled or earlier.filenames != [info.filename, *_selected_modules()]:
-                self._cancel_prefetch()
-                self._prefetch = Prefetch(
-                    info, _selected_modules(), self.service, self._hashes, self._make_room, self._disk_is_free, earlier
-                )
+        if selected_info() is None or not settings.is_enabled() or _selection_is_loaded():
+            self._prefetcher.cancel()
+        else:
+            self._read_budget_setting()
+            self._prefetcher.start(selected_info(), _selected_modules())
         return result
-
-    def _cancel_prefetch(self) -> None:
-        if (prefetch := self._prefetch) is not None:
-            prefetch.cancel()
-
-    def _make_room(self, files: list[ModelFile]) -> list[ModelFile]:
-        blueprint = blueprints.attached_to(sd_models.model_data.sd_model)
-        architecture = files[0].require_checkpoint().architecture
-        self._read_budget_setting()
-        if isinstance(blueprint, str) or architecture != self._running_architecture:
-            self.service.rebudget(self._running_weights(), sum(file.nbytes for file in files))
-            return files
-        self.service.rebudget(self._running_weights())
-        return [file for file in files if file.identity not in blueprint.sources.values()]
 
     # On Generate
 
@@ -141,78 +117,39 @@ class ForgeAdapter(ForkAdapter):
                     return self._switch(partial(original, *args, **kwargs))
                 except _SupersededError:
                     continue
-                finally:
-                    self._disk_is_free.set()
             return original(*args, **kwargs)
 
     def _switch(self, reload: Function) -> Any:
         data = sd_models.model_data
         wanted, modules = str(data.forge_loading_parameters), _selected_modules()
-        with self._switching(selected_info()) as switch:
-            read_on_selection = self._finish_prefetch(switch, [switch.info.filename, *modules])
-            self._disk_is_free.clear()
-            self._require_still_selected(wanted)
-            switch.open(modules, importlib.import_module("backend.utils").load_torch_file)
+        with self._switching(selected_info()) as switch, self._prefetcher.handing_over(switch, modules):
+            _require_still_selected(wanted)
+            switch.open(modules, importlib.import_module(_UTILS).load_torch_file)
             switch.plan(self._rehearsal(), data.sd_model if hasattr(data.sd_model, "forge_objects") else None)
-            self._require_parts(switch)
-            self._require_still_selected(wanted)
+            require_some_modules(switch)
+            _require_still_selected(wanted)
             switch.let_go()
             if switch.reused is not None:
                 data.sd_model = None  # The host now has nothing to unload or collect.
             try:
-                result = reload()
+                return reload()
             except BaseException:
-                self._forget_failed_load(switch)
+                if not switch.is_done:  # The host would believe the previous model loaded, and crash on going back.
+                    blueprints.detach(switch.reused)
+                    data.sd_model, data.forge_hash = sd_models.FakeInitialModel(), ""
                 raise
-            self._running_architecture = switch.contents.architecture
-            switch.recorder.bytes_read = max(switch.recorder.bytes_read, read_on_selection)
-            return result
-
-    def _finish_prefetch(self, switch: Switch, filenames: list[str]) -> int:
-        if (prefetch := self._prefetch) is None:
-            return 0
-        if prefetch.filenames != filenames:
-            prefetch.cancel()
-        if prefetch.is_cancelled:
-            prefetch.join()
-            return 0
-        nbytes = prefetch.hand_over(switch.recorder)
-        prefetch.cancel()  # It has served, and must not stand in for a later selection of the same files.
-        return nbytes
-
-    @staticmethod
-    def _require_still_selected(wanted: str) -> None:
-        if str(sd_models.model_data.forge_loading_parameters) != wanted:
-            raise _SupersededError("Another checkpoint was chosen before this one had been read.")
-
-    @staticmethod
-    def _require_parts(switch: Switch) -> None:
-        from .rehearsal import require_some_modules  # It imports the host's loader, which a fork may lack.
-
-        if not switch.is_rehearsed:
-            require_some_modules(switch)
-
-    @staticmethod
-    def _forget_failed_load(switch: Switch) -> None:
-        """The host would go on believing that the previous model is loaded, and crash on going back to it."""
-        data = sd_models.model_data
-        blueprints.detach(switch.reused)
-        if not switch.is_done:
-            data.sd_model, data.forge_hash = sd_models.FakeInitialModel(), ""
 
     def _rehearsal(self) -> Rehearsal | str:
-        loader, utils = importlib.import_module(LOADER), importlib.import_module("backend.utils")
-        if self._no_reuse is not None:
-            return self._no_reuse
-        functions = [(loader, "split_state_dict", loader), (loader, "load_huggingface_component", loader)]
-        functions += [(sd_models, "forge_loader", loader), (loader, "load_torch_file", utils)]
-        if any(self._patches.is_replaced_by_others(*function) for function in functions):
-            return "another extension takes part in loading"
-        return self._rehearse
+        loader = importlib.import_module(LOADER)
+        return self._unless_others_take_part(
+            self._rehearse,
+            (sd_models, "forge_loader", loader),
+            (loader, "split_state_dict", loader),
+            (loader, "load_huggingface_component", loader),
+            _reader(),
+        )
 
     def _rehearse(self, switch: Switch, placeholders: Placeholders) -> Design:
-        from .rehearsal import rehearse
-
         design = rehearse(switch)
         parameters = sd_models.model_data.forge_loading_parameters
         others = {key: str(value) for key, value in parameters.items() if key not in _KNOWN_PARAMETERS}
@@ -225,10 +162,6 @@ class ForgeAdapter(ForkAdapter):
 
     # Steps within a switch
 
-    def _own_switch(self) -> Switch | None:
-        switch = self._here.switch
-        return switch if switch is not None and not switch.is_done else None
-
     def _make_model(self, original: Function, sd: Any, *args: Any, **kwargs: Any) -> Any:
         switch = self._own_switch()
         modules = (args[0] if args else kwargs.get("additional_state_dicts")) or []
@@ -236,16 +169,13 @@ class ForgeAdapter(ForkAdapter):
             return original(sd, *args, **kwargs)
         if switch.reused is not None:
             return self._overwrite(switch)
-        try:
-            with switch.building():
-                model = original(sd, *args, **kwargs)
-            switch.adopt(model, self._components)
-        finally:
-            self._components = {}
+        with self._here.build.noting_options():
+            model = original(sd, *args, **kwargs)
+        self._here.build.adopt(model)
         return model
 
     def _overwrite(self, switch: Switch) -> Any:
-        return switch.overwrite()
+        return overwrite(switch)
 
     def _load_torch_file(self, original: Function, ckpt: Any, *args: Any, **kwargs: Any) -> Any:
         switch, host_reader = self._own_switch(), partial(original, ckpt, *args, **kwargs)
@@ -255,9 +185,8 @@ class ForgeAdapter(ForkAdapter):
         if switch.placeholders is not None:
             tensors = switch.placeholders.of(file)
         else:
-            loader, utils = importlib.import_module(LOADER), importlib.import_module("backend.utils")
-            is_shared = self._patches.is_replaced_by_others(loader, "load_torch_file", utils)
-            tensors = switch.tensors_for(ckpt, host_reader, must_call_host=is_shared)
+            is_shared = self._patches.is_replaced_by_others(*_reader())
+            tensors = self._here.build.tensors_for(ckpt, host_reader, must_call_host=is_shared)
         if not kwargs.get("return_metadata") or isinstance(tensors, tuple):
             return tensors
         metadata = dict(file.load.header.metadata) if file.load is not None and is_safetensors(ckpt) else None
@@ -270,10 +199,19 @@ class ForgeAdapter(ForkAdapter):
         switch.recorder.mark("Identify the architecture")
         component = original(guess, component_name, *args, **kwargs)
         if isinstance(component, nn.Module):
-            self._components[component_name] = component
+            self._here.build.modules[component_name] = component
         kind = component_name.rstrip("_23").replace("_", " ")
         switch.recorder.mark(f"Build the {_PLAIN_WORDS.get(kind, kind)}")
         return component
+
+
+def _reader() -> tuple[Any, str, Any]:
+    return importlib.import_module(LOADER), "load_torch_file", importlib.import_module(_UTILS)
+
+
+def _require_still_selected(wanted: str) -> None:
+    if str(sd_models.model_data.forge_loading_parameters) != wanted:
+        raise _SupersededError("Another checkpoint was chosen before this one had been read.")
 
 
 def _selected_modules() -> list[str]:

@@ -3,12 +3,12 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from backend import loader
 from modules import shared
 
 from ...checkpoint.contents import CHECKPOINT, OPTIONAL_PARTS, UNKNOWN
@@ -16,13 +16,15 @@ from ...checkpoint.errors import CheckpointError
 from ..forks.design import Design, describe_config
 from ..forks.switch import Switch
 
+LOADER = "backend.loader"
+
 _CHROMA_KEY = "distilled_guidance_layer."  # Forge takes Chroma for Flux at this stage, but builds no CLIP for it.
 
 
 def rehearse(switch: Switch) -> Design:
     """The host's reader must be handing out placeholders."""
     filename, *modules = switch.files
-    parts, config = loader.split_state_dict(filename, additional_state_dicts=modules)
+    parts, config = sys.modules[LOADER].split_state_dict(filename, additional_state_dicts=modules)
     _refuse_without(switch, _missing_parts(parts, config))
     yaml = Path(filename).with_suffix(".yaml")
     traits = describe_config(config) | {
@@ -33,9 +35,9 @@ def rehearse(switch: Switch) -> Design:
 
 
 def require_some_modules(switch: Switch) -> None:
-    """The part of that check which needs no rehearsal."""
+    """The part of that check which needs no rehearsal, for a switch that has had none."""
     contents = switch.contents
-    if len(switch.files) == 1 and contents.kind != UNKNOWN:
+    if switch.design is None and len(switch.files) == 1 and contents.kind != UNKNOWN:
         _refuse_without(switch, list(contents.missing_parts if contents.kind == CHECKPOINT else OPTIONAL_PARTS))
 
 
@@ -49,7 +51,12 @@ def _refuse_without(switch: Switch, missing: list[str]) -> None:
 
 
 def _missing_parts(parts: Mapping[str, Mapping[str, Any]], config: Any) -> list[str]:
-    index = Path(loader.__file__).parent / "huggingface" / str(config.huggingface_repo) / "model_index.json"
+    index = (
+        Path(sys.modules[LOADER].__file__ or "").parent
+        / "huggingface"
+        / str(config.huggingface_repo)
+        / "model_index.json"
+    )
     try:
         components = json.loads(index.read_bytes())
     except (OSError, ValueError):

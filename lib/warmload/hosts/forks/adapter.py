@@ -16,8 +16,9 @@ from ..webui import phases, settings
 from ..webui.adapter import WebUiAdapter, Wrapper
 from ..webui.hashes import Hashes
 from ..webui.seams import PRESENT, Seams, first_difference
+from .build import Build
 from .files import sparing_files
-from .switch import Switch
+from .switch import Rehearsal, Switch
 from .uploads import Uploads, weights_of
 
 _SHARED_SEAMS: Seams = {
@@ -30,6 +31,7 @@ _SHARED_SEAMS: Seams = {
 
 class _ThisThread(threading.local):
     switch: Switch | None = None
+    build: Build
 
 
 class ForkAdapter(WebUiAdapter):
@@ -80,12 +82,25 @@ class ForkAdapter(WebUiAdapter):
     def _switching(self, info: Any) -> Iterator[Switch]:
         with self._recording(info) as recorder:
             switch = self._here.switch = Switch(info, recorder, self.service, self._hashes)
+            self._here.build = Build(switch)
             try:
                 with sparing_files(), self._hashes.deferred():
                     yield switch
             finally:
-                self._here.switch = None
-                recorder.source = "disk" if recorder.bytes_read or not switch.touched else "ram"
+                del self._here.switch, self._here.build
+            recorder.source = "disk" if recorder.bytes_read else "ram"
+
+    def _own_switch(self) -> Switch | None:
+        switch = self._here.switch
+        return switch if switch is not None and switch.files and not switch.is_done else None
+
+    def _unless_others_take_part(self, rehearsal: Rehearsal, *functions: tuple[Any, str, Any]) -> Rehearsal | str:
+        """An overwrite would pass by whatever another extension has wrapped around these functions."""
+        if self._no_reuse is not None:
+            return self._no_reuse
+        if any(self._patches.is_replaced_by_others(*function) for function in functions):
+            return "another extension takes part in loading"
+        return rehearsal
 
     def _record_step(self, original: Function, host_timer: Any, category: str, *args: Any, **kwargs: Any) -> Any:
         if self._here.switch is not None:

@@ -12,7 +12,6 @@ from ...loading.slots import Slot, slots_of
 from ..webui.structure import Structure
 from .design import Design, Part, Weight, is_unused
 from .loras import undo_patches
-from .placeholders import Origin
 from .samples import Samples
 from .snapshot import Snapshot
 
@@ -104,12 +103,6 @@ def attached_to(model: Any) -> Blueprint | str:
 def detach(model: Any) -> None:
     """Forge copies a discarded model to RAM if anything still holds its patchers."""
     getattr(model, "__dict__", {}).pop(_ATTRIBUTE, None)
-
-
-def file_of(part: Part) -> FileIdentity | None:
-    """The file that all of a part's stored weights lie in, if there is just one."""
-    files = {weight.source.file.identity for weight in part.values() if isinstance(weight.source, Origin)}
-    return files.pop() if len(files) == 1 else None
 
 
 def _check(module: nn.Module, part: Part, samples: Samples) -> dict[str, torch.dtype]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...checkpoint.identity import FileIdentity
 from .placeholders import NeedsValuesError, Origin, Placeholder
 
 # Some files have these and some do not. No image depends on them.
@@ -36,6 +37,12 @@ class Design:
         }
         shapes = {name: {key: weight.shape for key, weight in part.items()} for name, part in self.parts.items()}
         self.traits = traits | {"set of layers": shapes}
+
+    def file_of(self, part: str) -> FileIdentity | None:
+        """The file that all of a part's stored weights lie in, if there is just one."""
+        origins = (weight.source for weight in self.parts[part].values() if isinstance(weight.source, Origin))
+        files = {origin.file for origin in origins}
+        return files.pop().identity if len(files) == 1 else None
 
     def main_dtypes(self) -> dict[str, tuple[torch.dtype, torch.dtype]]:
         """Each part's commonest dtype. Hosts count either tensors or elements."""

@@ -4,7 +4,8 @@ import ast
 from functools import cache
 from typing import Any, ClassVar
 
-from ..forge.adapter import LOADER, ForgeAdapter
+from ..forge.adapter import ForgeAdapter
+from ..forge.rehearsal import LOADER
 from ..forks.design import Design
 from ..forks.placeholders import Placeholders
 from ..forks.switch import Switch
@@ -35,7 +36,7 @@ class NeoAdapter(ForgeAdapter):
         from backend.args import dynamic_args
 
         end_image = getattr(switch.reused, "end_image", None)  # The host hands it on to a video's refiner.
-        model = switch.overwrite()
+        model = super()._overwrite(switch)
         if end_image is not None:
             model.end_image = end_image
         if hasattr(dynamic_args, "reset"):

@@ -14,16 +14,19 @@ from modules import sd_models, sd_models_config, sd_vae, shared
 from ...checkpoint.contents import TEXT_ENCODER
 from ...console import say
 from ...timing.log import explain
+from ...timing.recorder import Recorder
 from ..forks import blueprint as blueprints
 from ..forks.adapter import ForkAdapter
-from ..forks.files import is_safetensors
+from ..forks.files import ModelFile, is_safetensors
+from ..forks.overwrite import overwrite
 from ..forks.placeholders import NeedsValuesError
-from ..forks.switch import Rehearsal, Switch
+from ..forks.switch import Rehearsal
 from ..patches import Function, wrapped
 from ..webui import prediction, settings, vae, web
 from ..webui.adapter import Wrapper
 from ..webui.seams import PRESENT, Seams
 from . import encoders
+from .rehearsal import modules_of, rehearse, require_whole_checkpoint
 
 
 class ReforgeAdapter(ForkAdapter):
@@ -106,8 +109,6 @@ class ReforgeAdapter(ForkAdapter):
             return original(info)
 
     def _switch(self, original: Function, info: Any, supplied: Any, forced: bool) -> Any:
-        from .rehearsal import require_whole_checkpoint  # It imports modules that a fork may lack.
-
         data = sd_models.model_data
         with self._switching(info) as switch:
             if supplied is None:
@@ -123,7 +124,6 @@ class ReforgeAdapter(ForkAdapter):
                 switch.recorder.note("Another extension supplied the weights.")
             if switch.reused is not None:
                 data.loaded_sd_models.remove(switch.reused)  # The host now has nothing to tear down.
-            switch.touched = True
             try:
                 with _skipping_collections(switch.reused is not None):
                     return original(info, supplied, forced)
@@ -141,24 +141,16 @@ class ReforgeAdapter(ForkAdapter):
                 say("No model is loaded. Choose a checkpoint to go on.")
 
     def _rehearsal(self) -> Rehearsal | str:
-        from .rehearsal import rehearse
-
-        if self._no_reuse is not None:
-            return self._no_reuse
         loader = sd_models.forge_loader
-        functions = [(loader, "load_model_for_a1111", loader), (loader, "load_state_dict_guess_config", loader)]
-        functions += [(loader, "find_checkpoint_config", sd_models_config)]
-        functions += [(sd_models, "get_checkpoint_state_dict", sd_models)]
-        if any(self._patches.is_replaced_by_others(*function) for function in functions):
-            return "another extension takes part in loading"
-        return rehearse
+        return self._unless_others_take_part(
+            rehearse,
+            (loader, "load_model_for_a1111", loader),
+            (loader, "load_state_dict_guess_config", loader),
+            (loader, "find_checkpoint_config", sd_models_config),
+            (sd_models, "get_checkpoint_state_dict", sd_models),
+        )
 
     # Steps within a switch
-
-    def _own_switch(self, info: Any = None) -> Switch | None:
-        switch = self._here.switch
-        is_ours = switch is not None and switch.files and not switch.is_done and info in (None, switch.info)
-        return switch if is_ours else None
 
     def _scan_heap(self, original: Function) -> Any:
         switch = self._here.switch
@@ -170,26 +162,26 @@ class ReforgeAdapter(ForkAdapter):
         return result
 
     def _get_checkpoint_state_dict(self, original: Function, checkpoint_info: Any, timer: Any) -> Any:
-        switch, host_reader = self._own_switch(checkpoint_info), partial(original, checkpoint_info, timer)
-        if switch is None:
+        switch, host_reader = self._own_switch(), partial(original, checkpoint_info, timer)
+        if switch is None or checkpoint_info is not switch.info:
             return host_reader()
         if switch.reused is not None:
             return {}
         is_shared = self._patches.is_replaced_by_others(sd_models, "get_checkpoint_state_dict")
-        return switch.tensors_for(checkpoint_info.filename, host_reader, must_call_host=is_shared)
+        return self._here.build.tensors_for(checkpoint_info.filename, host_reader, must_call_host=is_shared)
 
     def _make_model(self, original: Function, timer: Any, checkpoint_info: Any = None, state_dict: Any = None) -> Any:
-        from .rehearsal import modules_of
-
-        switch = self._own_switch(checkpoint_info)
-        if switch is None:
+        switch = self._own_switch()
+        if switch is None or checkpoint_info is not switch.info:
             return original(timer=timer, checkpoint_info=checkpoint_info, state_dict=state_dict)
         if switch.reused is None:
-            with switch.building(), encoders.supplying(switch, state_dict):
+            build = self._here.build
+            with build.noting_options(), encoders.supplying(switch, build, state_dict):
                 model = original(timer=timer, checkpoint_info=checkpoint_info, state_dict=state_dict)
-            switch.adopt(model, modules_of(model))
+            build.modules = modules_of(model)
+            build.adopt(model)
             return model
-        model = switch.overwrite()
+        model = overwrite(switch)
         encoders.record_in_use(model, checkpoint_info)
         model.sd_checkpoint_info, model.sd_model_checkpoint = checkpoint_info, checkpoint_info.filename
         model.sd_model_hash = checkpoint_info.calculate_shorthash()
@@ -213,7 +205,10 @@ class ReforgeAdapter(ForkAdapter):
         def read(host_reader: Function, checkpoint_file: str, *args: Any, **kwargs: Any) -> Any:
             if self._own_switch() is None or not is_safetensors(checkpoint_file):
                 return host_reader(checkpoint_file, *args, **kwargs)
-            return sd_models.get_state_dict_from_checkpoint(switch.tensors_beside(checkpoint_file))
+            recorder = Recorder(checkpoint_file)
+            tensors = ModelFile(checkpoint_file, recorder, self.service.cache, None).private_tensors()
+            switch.recorder.bytes_read += recorder.bytes_read
+            return sd_models.get_state_dict_from_checkpoint(tensors)
 
         # A VAE that the memory manager has moved may be written only in the mode in which it was moved.
         was_moved = any(weight.is_inference() for weight in model.first_stage_model.parameters())

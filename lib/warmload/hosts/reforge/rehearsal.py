@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from ldm_patched.modules import model_detection, model_management, utils
 from modules import sd_models
 from torch import nn
 
@@ -37,6 +36,8 @@ def require_whole_checkpoint(switch: Switch) -> None:
 
 
 def rehearse(switch: Switch, placeholders: Placeholders) -> Design:
+    from ldm_patched.modules import model_detection, model_management, utils  # Once the seams are known to be there.
+
     encoder_file = switch.files.get(encoders.filename_for(switch.info) or "")
     if encoder_file is None or (encoder_file is switch.checkpoint and TEXT_ENCODER in switch.contents.missing_parts):
         raise NotReusableError("the web UI finds the text encoder by itself")
