@@ -1,5 +1,7 @@
 """The real transfer code, on the stand-in card."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support import card as stand_in
@@ -7,9 +9,10 @@ from support.card import DEVICE
 from support.files import FLOATS, differences, module_for, noise, weights, write
 
 from warmload import WarmCache, load, load_file, load_into
-from warmload.cache.entry import Entry
+from warmload.cache.entry import BLOCK_BYTES, Entry
 from warmload.hosts.service import Service
 from warmload.loading import cuda, devices
+from warmload.loading.buffers import Buffer
 from warmload.loading.memory import allocate
 from warmload.loading.pacing import FEW, MANY
 from warmload.loading.plan import BUFFER_BYTES
@@ -145,3 +148,50 @@ def test_refused_pinning_is_slower_but_right(checked_card, tmp_path):
     report = load_into(module, write(tmp_path / "a.safetensors", weights()))
     assert differences(module, weights()) == []
     assert "refused pinned memory" in report.notes[0]
+
+
+@pytest.fixture
+def two_blocks(tmp_path):
+    tensors = {"odd": noise(3, dtype=torch.uint8)} | weights(count=4, shape=(500, 2001, 3, 3))
+    return write(tmp_path / "a.safetensors", tensors), tensors
+
+
+def load_until_pinned(card, module, path, cache, blocks):
+    for _ in range(50):  # Each load pins for as long as it lasts.
+        load_into(module, path, cache=cache)
+        if len(card.registered) >= blocks:
+            return
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_pinned_entry_goes_up_without_a_copy_and_is_unpinned_on_eviction(
+    checked_card, two_blocks, monkeypatch, dtype
+):
+    (path, tensors), cache = two_blocks, WarmCache(10**9)
+    load_until_pinned(checked_card, module_for(tensors, dtype, DEVICE), path, cache, blocks=2)
+    assert sum(checked_card.registered.values()) == cache.held_bytes
+    monkeypatch.delattr(Buffer, "holding")
+    module = module_for(tensors, dtype, DEVICE)
+    checked_card.reset_counts()
+    assert load_into(module, path, cache=cache).source == "ram"
+    assert (checked_card.pageable_uploads, checked_card.uploaded) == (0, cache.held_bytes)
+    assert differences(module, tensors, dtype) == []
+    cache.clear()
+    assert checked_card.registered == {}
+
+
+@pytest.mark.parametrize("obstacle", ["our limit", "the system"])
+def test_blocks_that_cannot_be_pinned_go_through_the_ring(checked_card, two_blocks, monkeypatch, obstacle):
+    if obstacle == "our limit":
+        monkeypatch.setattr(load, "measure_memory", lambda: SimpleNamespace(total=4 * BLOCK_BYTES))
+    else:
+        register = checked_card.cudaHostRegister
+        checked_card.cudaHostRegister = lambda *args: 2 if checked_card.registered else register(*args)
+    (path, tensors), cache = two_blocks, WarmCache(10**9)
+    load_until_pinned(checked_card, module_for(tensors, device=DEVICE), path, cache, blocks=1)
+    for _ in range(3):
+        module = module_for(tensors, device=DEVICE)
+        checked_card.reset_counts()
+        load_into(module, path, cache=cache)
+        assert (differences(module, tensors), checked_card.pageable_uploads) == ([], 0)
+    assert list(checked_card.registered.values()) == [BLOCK_BYTES]

@@ -5,6 +5,8 @@ import torch
 from support.files import FLOATS, differences, module_for, noise, weights, write
 
 from warmload import WarmCache, load_file, load_into
+from warmload.checkpoint.identity import FileIdentity
+from warmload.loading import cuda
 from warmload.loading.devices import default_device, route_to
 from warmload.units import MIB
 
@@ -44,3 +46,28 @@ def test_an_empty_module_is_materialised_on_the_card(tmp_path):
     load_into(module, write(tmp_path / "a.safetensors", weights()), device="cuda")
     assert all(parameter.is_cuda for parameter in module.parameters())
     assert differences(module, weights()) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_the_cache_is_pinned_serves_the_card_and_is_unpinned_on_eviction(tmp_path, dtype):
+    tensors, cache = weights(count=12, shape=(500, 2001, 3, 3)), WarmCache(10**9)
+    path = write(tmp_path / "a.safetensors", tensors)
+    for _ in range(2):  # The second round's blocks are likely to get the first one's addresses.
+        for _ in range(12):
+            module = module_for(tensors, dtype, "cuda")
+            load_into(module, path, cache=cache)
+            assert differences(module, tensors, dtype) == []
+        with cache.borrowing(FileIdentity.of(path), {}) as entry:
+            assert all(block.is_pinned() for block in entry.blocks)
+            views = [block.detach() for block in entry.blocks]
+        cache.clear()
+        assert not any(view.is_pinned() for view in views)
+        del views
+
+
+def test_a_refusal_to_pin_fails_no_later_kernel(tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda, "_FOR_EVERY_CARD", 1 << 20)  # No such flag.
+    module = module_for(weights(), torch.float32, "cuda")
+    load_into(module, write(tmp_path / "a.safetensors", weights()), cache=WarmCache(10**9))
+    assert differences(module, weights(), torch.float32) == []
+    assert torch.ones(3, device="cuda").sum().item() == 3

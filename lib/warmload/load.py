@@ -1,16 +1,18 @@
 """One load, from top to bottom: header, plan, cache, read, transfer."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 
 from torch import Tensor
 
-from .cache.entry import Entry, Wanted
+from .cache.entry import BLOCK_BYTES, Entry, PinnedBlocks, Wanted
+from .cache.system import measure_memory
 from .cache.warm import WarmCache
 from .checkpoint.header import Header, StoredTensor, read_header
 from .checkpoint.identity import FileIdentity
 from .loading.devices import make_writer, route_to
 from .loading.hashing import HashJob
+from .loading.pinning import pinning_meanwhile
 from .loading.plan import Span, header_for, plan_raw_spans, plan_spans
 from .loading.sources import FileSource, TensorSource
 from .loading.stream import Stream, Tap
@@ -20,6 +22,7 @@ from .timing.recorder import Recorder
 from .units import MIB, format_bytes
 
 _BRIDGE_BYTES = 1 * MIB  # Less than a hard disk could read during one seek.
+_PINNED_SHARE_OF_RAM = 1 / 4  # Pinned pages cannot be swapped, and the web UI may pin some too.
 
 
 class Load:
@@ -60,12 +63,14 @@ class Load:
         with self._cache.borrowing(self.file, wanted) as entry:
             if entry is not None:
                 self._recorder.source = "ram"
-                _run(self._recorder, "Copy weights from RAM", _from_entry(entry, destinations, transfer))
+                with _pinning(entry, transfer):
+                    _run(self._recorder, "Copy weights from RAM", _from_entry(entry, destinations, transfer))
                 return
         with self._cache.filling(self.file, self.header, {**wanted, **self._as_stored(keep)}) as entry:
             if entry is None:
                 self._note_no_room(self._cache)
-            self._fill_from_file(entry.layout if entry else destinations, transfer, entry)
+            with _pinning(entry, transfer):
+                self._fill_from_file(entry.layout if entry else destinations, transfer, entry)
 
     def is_warm(self, names: Collection[str]) -> bool:
         """Whether the cache has these tensors as they are stored. If so, they now count as recently used."""
@@ -191,7 +196,16 @@ def read_ahead(file: FileIdentity, recorder: Recorder, job: HashJob | None = Non
 
 
 def _from_entry(entry: Entry, names: Collection[str], transfer: Transfer) -> Stream:
-    return Stream(entry, plan_spans(entry.layout[name] for name in names), transfer)
+    tensors = (entry.layout[name] for name in names)
+    if transfer.only_uploads and entry.is_pinned:
+        return Stream(PinnedBlocks(entry), plan_spans(tensors, span_bytes=BLOCK_BYTES), transfer)
+    return Stream(entry, plan_spans(tensors), transfer)
+
+
+def _pinning(entry: Entry | None, transfer: Transfer) -> AbstractContextManager[None]:
+    if entry is None or transfer.card is None or entry.is_pinned:
+        return nullcontext()
+    return pinning_meanwhile(entry.blocks, transfer.card, int(measure_memory().total * _PINNED_SHARE_OF_RAM))
 
 
 def _read(

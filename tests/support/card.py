@@ -4,6 +4,7 @@ So a buffer that is refilled before its upload was waited for gives wrong bytes,
 Its tensors claim the device `lazy:0`, and keep their values in CPU tensors.
 """
 
+import ctypes
 import threading
 from collections import deque
 from contextlib import contextmanager, nullcontext
@@ -71,6 +72,7 @@ class Card:
         self.default_stream = Stream(self)
         self.side_streams = []
         self.pinned = []
+        self.registered = {}
         self.peak_bytes = 0
         self._values = {}
         self._thread = threading.local()
@@ -113,6 +115,17 @@ class Card:
         self.pinned.append(torch.empty(nbytes, dtype=torch.uint8))
         return self.pinned[-1]
 
+    def cudart(self):
+        return self
+
+    def cudaHostRegister(self, address, nbytes, flags):  # noqa: N802
+        assert address not in self.registered
+        self.registered[address] = nbytes
+        return 0
+
+    def cudaHostUnregister(self, address):  # noqa: N802
+        ctypes.memset(address, 0, self.registered.pop(address))  # A crash if the pages have been freed already.
+
     # Operators
 
     def dispatch(self, operator, args, kwargs):
@@ -146,7 +159,8 @@ class Card:
         to, values, stream = self._unwrap(destination), self._unwrap(source), self.current_stream()
         uploads, downloads = source is values, destination is to
         if uploads:
-            is_pinned = any(0 <= source.data_ptr() - block.data_ptr() < block.numel() for block in self.pinned)
+            blocks = self.registered | {block.data_ptr(): block.numel() for block in self.pinned}
+            is_pinned = any(0 <= source.data_ptr() - address < nbytes for address, nbytes in blocks.items())
             with self.lock:
                 self.uploaded += to.numel() * to.element_size()
                 self.blocking_uploads += not non_blocking

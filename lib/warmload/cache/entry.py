@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..checkpoint.header import Header, StoredTensor
 from ..checkpoint.identity import FileIdentity
+from ..loading.pinning import is_pinned
 from ..loading.plan import SPAN_BYTES, Span, pack
 from ..loading.sources import RAM_DEPTH
 from ..loading.writers import Part, write_on_cpu
@@ -43,6 +44,10 @@ class Entry:
         self.users = 0
         self.usable = False  # False while it fills, and again once it is outdated.
 
+    @property
+    def is_pinned(self) -> bool:
+        return all(map(is_pinned, self.blocks))
+
     def serves(self, wanted: Wanted) -> bool:
         """Whether a load from here would give the very bits that a load from the file gives."""
         return all(
@@ -67,3 +72,16 @@ class Entry:
                 write_on_cpu(Part(room, 0, rest[: count * dtype.itemsize], dtype))
                 position += count * kept.dtype.itemsize
                 rest = rest[count * dtype.itemsize :]
+
+
+class PinnedBlocks:
+    """An entry as a Source for a card that reads it directly. More threads would only contend for Python."""
+
+    depth = 1
+    is_in_ram = True
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+
+    def fetch(self, span: Span, buffer: Tensor) -> Tensor:
+        return self._entry.fetch(span, buffer)

@@ -1,7 +1,7 @@
 """The asynchronous path to a CUDA or ROCm card."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 from .memory import flat_bytes
 from .plan import BUFFER_BYTES
 from .writers import Fence, Part, write_elements
+
+_FOR_EVERY_CARD = 1  # cudaHostRegisterPortable
 
 
 class CudaWriter:
@@ -34,6 +36,18 @@ class CudaWriter:
         with self._runtime.device(self._device):  # A new thread would otherwise wake the first card.
             return pinned_bytes(nbytes)
 
+    def pin_in_place(self, address: int, nbytes: int) -> Callable[[], None] | None:
+        """Returns what undoes it, which must run before the memory is freed. None if the system refuses."""
+        runtime, device = self._runtime, self._device
+
+        def unpin() -> None:
+            with runtime.device(device):
+                runtime.cudart().cudaHostUnregister(address)
+
+        with runtime.device(device):
+            error = int(runtime.cudart().cudaHostRegister(address, nbytes, _FOR_EVERY_CARD))
+        return None if error else unpin
+
     def write(self, parts: Sequence[Part]) -> Fence:
         with self._lock, self._runtime.device(self._device), self._runtime.stream(self._stream):
             for part in parts:
@@ -49,10 +63,12 @@ class CudaWriter:
         if part.is_verbatim:
             target = flat_bytes(part.destination)[part.first_byte : part.first_byte + nbytes]
             target.copy_(part.raw, non_blocking=True)
-        else:
+            return
+        for start in range(0, nbytes, BUFFER_BYTES):
+            raw = part.raw[start : start + BUFFER_BYTES]
             # Bytes go up unchanged: given two dtypes, torch 2.1 would cast on the CPU.
-            uploaded = self._scratch[:nbytes].copy_(part.raw, non_blocking=True)
-            write_elements(part.destination, part.first_element, uploaded.view(part.dtype))
+            values = self._scratch[: raw.numel()].copy_(raw, non_blocking=True).view(part.dtype)
+            write_elements(part.destination, part.first_element + start // part.dtype.itemsize, values)
 
 
 def pinned_bytes(nbytes: int) -> Tensor:

@@ -42,8 +42,8 @@ class Span:
         return Span(self.start, following.end, self.pieces + following.pieces)
 
 
-def plan_spans(tensors: Iterable[StoredTensor], *, bridge_bytes: int = 0) -> list[Span]:
-    """Spans end on a grid of SPAN_BYTES, or just before it where an element lies across the line.
+def plan_spans(tensors: Iterable[StoredTensor], *, bridge_bytes: int = 0, span_bytes: int = SPAN_BYTES) -> list[Span]:
+    """Spans end on a grid of `span_bytes`, or just before it where an element lies across the line.
 
     Gaps of up to `bridge_bytes` are read through, where that is cheaper than seeking past them.
     """
@@ -52,8 +52,8 @@ def plan_spans(tensors: Iterable[StoredTensor], *, bridge_bytes: int = 0) -> lis
     for tensor in sorted((tensor for tensor in tensors if tensor.nbytes), key=lambda tensor: tensor.start):
         if spans and 0 < tensor.start - position <= bridge_bytes:
             gap = StoredTensor("", torch.uint8, (tensor.start - position,), position, tensor.start)
-            _extend(spans, gap, wanted=False)
-        _extend(spans, tensor, wanted=True)
+            _extend(spans, gap, span_bytes, wanted=False)
+        _extend(spans, tensor, span_bytes, wanted=True)
         position = tensor.end
     return spans
 
@@ -61,18 +61,18 @@ def plan_spans(tensors: Iterable[StoredTensor], *, bridge_bytes: int = 0) -> lis
 def plan_raw_spans(start: int, end: int) -> list[Span]:
     """Spans over a range of bytes, whatever they hold."""
     spans: list[Span] = []
-    _extend(spans, StoredTensor("", torch.uint8, (end - start,), start, end), wanted=False)
+    _extend(spans, StoredTensor("", torch.uint8, (end - start,), start, end), SPAN_BYTES, wanted=False)
     return spans
 
 
-def _extend(spans: list[Span], tensor: StoredTensor, *, wanted: bool) -> None:
+def _extend(spans: list[Span], tensor: StoredTensor, span_bytes: int, *, wanted: bool) -> None:
     itemsize = tensor.dtype.itemsize
     start = tensor.start
     while start < tensor.end:
-        cell = (start + itemsize - 1) // SPAN_BYTES  # Where the first element ends.
-        room = (cell + 1) * SPAN_BYTES - start
+        cell = (start + itemsize - 1) // span_bytes  # Where the first element ends.
+        room = (cell + 1) * span_bytes - start
         end = min(tensor.end, start + room - room % itemsize)
-        if not spans or spans[-1].end != start or (start - 1) // SPAN_BYTES != cell:
+        if not spans or spans[-1].end != start or (start - 1) // span_bytes != cell:
             spans.append(Span(start, end))
         spans[-1].end = end
         if wanted:

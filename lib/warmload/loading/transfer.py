@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .buffers import Buffer, borrow_buffer, return_buffer
 from .cuda import CudaWriter
+from .pinning import is_pinned
 from .plan import BUFFER_BYTES, Piece, Span
 from .writers import CpuWriter, Part, PlainWriter, Writer
 
@@ -55,13 +56,14 @@ class Transfer:
                 self._routes.setdefault(name, []).append((tensor, first_element, writer))
                 if isinstance(destination, Tensor) and isinstance(writer, CpuWriter) and tensor.is_contiguous():
                     self._addresses[name, tensor.dtype] = tensor.data_ptr()
-        self._card = next((writer for writer in self._writers.values() if isinstance(writer, CudaWriter)), None)
+        self.card = next((writer for writer in self._writers.values() if isinstance(writer, CudaWriter)), None)
+        self.only_uploads = self.card is not None and len(self._writers) == 1
 
     def new_buffer(self) -> Buffer:
         """It stays this transfer's until `finish`."""
-        if self._card is not None and not self.pinning_failed:
+        if self.card is not None and not self.pinning_failed:
             try:
-                self._pinned.append(memory := self._card.allocate_pinned(BUFFER_BYTES))
+                self._pinned.append(memory := self.card.allocate_pinned(BUFFER_BYTES))
                 return Buffer(memory)
             except RuntimeError:  # Uploads from ordinary memory are slower but still correct.
                 self.pinning_failed = True
@@ -86,7 +88,7 @@ class Transfer:
 
     def _write_parts(self, span: Span, raw: Tensor, buffer: Buffer) -> None:
         with torch.inference_mode(self._inference):  # Modes do not carry over from the caller's thread.
-            if self._card is not None:
+            if self.card is not None and not is_pinned(raw):
                 raw = buffer.holding(raw)
             batches: dict[Writer, list[Part]] = {}
             for piece in span.pieces:
