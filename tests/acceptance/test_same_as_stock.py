@@ -1,10 +1,20 @@
+import re
+
 import pytest
+from support.webui import RefusedError
 
 
 def same_picture(stock, warm, *args, **request):
     expected = stock.draw(*args, **request)
     assert warm.draw(*args, **request) == expected
     return expected.pixels
+
+
+def picture_or_none(host, prompt):
+    try:
+        return host.draw(prompt)
+    except RefusedError:
+        return None
 
 
 def select(stock, warm, name):
@@ -31,8 +41,9 @@ def test_loras_and_an_external_vae_across_switches(stock, warm, checkpoints, lor
         for host in (stock, warm):
             host.use_vae(None if turn % 2 else vae)
         plain = same_picture(stock, warm)
-        with_lora = same_picture(stock, warm, loras[turn % len(loras)])
-    assert with_lora != plain
+        with_lora = picture_or_none(stock, loras[turn % len(loras)])  # Forge fails on another architecture's LoRA.
+        assert picture_or_none(warm, loras[turn % len(loras)]) == with_lora
+    assert with_lora.pixels != plain
 
 
 def test_the_same_lora_just_before_and_after_a_switch(stock, warm, checkpoints, loras):
@@ -107,7 +118,8 @@ def test_a_bad_file_is_named_and_changes_nothing(warm, checkpoints, bad_files):
 def test_a_request_for_a_bad_file_gets_no_other_models_image(warm, checkpoints, bad_files):
     warm.select(checkpoints[0])
     before = warm.draw()
-    assert bad_files[0] in warm.refusal(override_settings={"sd_model_checkpoint": bad_files[0]})
+    with pytest.raises(RefusedError, match=re.escape(bad_files[0])):
+        warm.draw(override_settings={"sd_model_checkpoint": bad_files[0]})
     assert warm.draw() == before
     warm.post("/sdapi/v1/refresh-checkpoints")
     assert set(bad_files) <= warm.checkpoints().keys()  # None has been renamed.

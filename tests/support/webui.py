@@ -16,6 +16,10 @@ class Picture(NamedTuple):
     infotext: str
 
 
+class RefusedError(Exception):
+    """The web UI answered with an error."""
+
+
 class WebUi:
     def __init__(self, url):
         self.url = url.rstrip("/")
@@ -28,7 +32,8 @@ class WebUi:
 
     def post(self, path, body=None):
         response = self._client.post(path, json=body)
-        assert response.is_success, response.text
+        if not response.is_success:
+            raise RefusedError(response.text)
         return response.json()
 
     def set(self, **options):
@@ -67,11 +72,6 @@ class WebUi:
         changed = {"Draw legend": False, "Include Sub Images": True}
         rest = [changed.get(argument["label"], argument["value"]) for argument in arguments[len(axes) :]]
         return {"script_name": "x/y/z plot", "script_args": axes + rest}
-
-    def refusal(self, **request):
-        answer = self._client.post("/sdapi/v1/txt2img", json={"steps": 1, "width": 64, "height": 64} | request)
-        assert not answer.is_success
-        return answer.text
 
     def checkpoints(self):
         """Each one's entry, by its name without the hash."""
