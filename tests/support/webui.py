@@ -23,7 +23,8 @@ class RefusedError(Exception):
 class WebUi:
     def __init__(self, url):
         self.url = url.rstrip("/")
-        self._client = httpx.Client(base_url=self.url, timeout=1800, trust_env=False)
+        headers = {"Connection": "close"}  # After an error the server drops it without saying so.
+        self._client = httpx.Client(base_url=self.url, headers=headers, timeout=1800, trust_env=False)
 
     def get(self, path):
         response = self._client.get(path)
@@ -84,7 +85,7 @@ class WebUi:
         defaults = {"prompt": prompt, "seed": 1, "steps": 1, "width": 64, "height": 64, "sampler_name": "Euler"}
         answer = self.post("/sdapi/v1/txt2img", defaults | request)
         pixels = hashlib.sha256()
-        for image in answer["images"]:
-            pixels.update(Image.open(io.BytesIO(base64.b64decode(image))).tobytes())
+        for image in answer["images"]:  # Forge hides the infotext, with the time of day, in a saved grid's alpha.
+            pixels.update(Image.open(io.BytesIO(base64.b64decode(image))).convert("RGB").tobytes())
         assert answer["images"]
         return Picture(pixels.hexdigest(), "\n".join(json.loads(answer["info"])["infotexts"]))
