@@ -1,5 +1,6 @@
 """The part of an adapter that Forge, reForge and Neo share."""
 
+import gc
 import importlib
 import threading
 from abc import abstractmethod
@@ -84,7 +85,7 @@ class ForkAdapter(WebUiAdapter):
             switch = self._here.switch = Switch(info, recorder, self.service, self._hashes)
             self._here.build = Build(switch)
             try:
-                with sparing_files(), self._hashes.deferred():
+                with sparing_files(), self._hashes.deferred(), _no_automatic_collections():
                     yield switch
             finally:
                 del self._here.switch, self._here.build
@@ -126,3 +127,15 @@ class ForkAdapter(WebUiAdapter):
             self._hashes.wait_for(info.filename)  # The host reads the hash first of all.
             self._hashes.catch_up(model)
         return original(*args, **kwargs)
+
+
+@contextmanager
+def _no_automatic_collections() -> Iterator[None]:
+    """A switch's many short-lived objects would set off a scan of the whole heap, as long as the switch itself."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
