@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -146,6 +147,7 @@ CHANGES = {
     "architecture": lambda host: SD2,
     "prediction type": lambda host: V,
     "extension has changed": lambda host: host.model.first_stage_model.register_forward_hook(print) and B,
+    "has changed the previous": lambda host: setattr(host.model.forge_objects.unet.model, "apply_model", print) or B,
     "setting doubles_weights": lambda host: host.set(doubles_weights=True) or B,
     "set of layers": lambda host: "scaled.safetensors",
 }
@@ -162,6 +164,57 @@ def test_what_construction_depends_on_gets_a_new_model(kind, models, reason):
         assert reason in " ".join(host.last_load.notes)
         gc.collect()
         assert patcher() is None
+
+
+def test_a_discarded_model_is_not_held_when_forge_unloads(models, monkeypatch):
+    with start("forge", models) as host:
+        host.switch(A)
+        unet, held = weakref.ref(host.model.forge_objects_original.unet), []
+        manager = host.module("backend.memory_management")
+        manager.current_loaded_models.clear()
+        monkeypatch.setattr(manager, "unload_all_models", lambda: held.append(unet() is not None))
+        host.switch(SD2)
+        assert held == [False]  # Forge would copy it to RAM.
+
+
+def test_new_gpu_weights_apply_although_the_checkpoint_changes_too(models):
+    with start("forge", models) as host:
+        manager = host.module("backend.memory_management")
+        for name, inference_memory, still_resident in [(B, 1024, 3), (B, 4096, 0), (B, 1024, 0)]:
+            host.switch(A)
+            manager.current_inference_memory = inference_memory
+            host.select(name)
+            host.sd_models.forge_model_reload()
+            assert (len(manager.current_loaded_models), len(host.layers.built)) == (still_resident, 3)
+
+
+def test_a_model_that_reforge_has_unloaded_to_ram_is_uploaded_after_the_switch(models, card):
+    (expected,) = stock_images("reforge", models, [(B, None, {})])
+    with start("reforge", models, device=DEVICE) as host:
+        host.switch(A)
+        host.layers.move(host.model.forge_objects.unet.model, host.devices.cpu)
+        assert not host.builds_to(B)
+        assert host.draw() == expected
+
+
+@pytest.mark.parametrize("kind", ["neo", "reforge"])
+def test_a_lora_that_is_applied_on_the_fly_ends_with_the_switch(kind, models):
+    (expected,) = stock_images(kind, models, [(B, None, {})])
+    with start(kind, models, prepare=lambda host: host.set(online_loras=True)) as host:
+        assert host.switch(A, lora=1) != host.switch(A)
+        host.draw(lora=1)
+        assert not host.builds_to(B)
+        assert host.draw() == expected
+
+
+def test_the_cache_is_not_pinned_where_forge_needs_the_pinned_ram(models, card, monkeypatch):
+    with start("forge", models, device=DEVICE) as host:
+        monkeypatch.setattr(host.module("warmload.hosts.forks.adapter"), "_PINNED_RAM_IS_SCARCE", True)
+        for shared_swap in (False, True):
+            host.module("backend.memory_management").PIN_SHARED_MEMORY = shared_swap
+            for name in (A, B, A, B):
+                host.switch(name)
+            assert bool(card.registered) != shared_swap
 
 
 @each_forge
@@ -267,15 +320,16 @@ def test_gguf_is_read_ahead_hashed_timed_and_left_to_the_host(kind, models):
 @each_fork
 def test_without_ram_for_two_copies_the_host_maps_the_file_and_is_still_overwritten(kind, models, monkeypatch):
     expected = stock_images(kind, models, [(A, None, {}), (B, None, {})])
-    before = (models / A).read_bytes()
     with start(kind, models) as host:
         host.set(warmload_ram_budget="0")
         monkeypatch.setattr(host.module("warmload.hosts.forks.build"), "measure_memory", lambda: SystemMemory(1, 1))
         assert host.switch(A) == expected[0]
         assert host.readers.files_read == [A]
+        layer = host.model.forge_objects.unet.model.diffusion_model.to_k
+        mapped = layer.weight.detach()
         assert not host.builds_to(B)
         assert host.draw() == expected[1]
-    assert (models / A).read_bytes() == before
+        assert layer.weight.data_ptr() != mapped.data_ptr()  # On Windows, the mapping would keep the old file locked.
 
 
 # Reading on selection
@@ -296,24 +350,48 @@ def test_selecting_reads_the_file_and_touches_no_model(kind, models, reads):
 
 
 @each_forge
-def test_a_newer_selection_cancels_the_read_and_a_waiting_load_follows_it(kind, models, reads):
-    (expected,) = stock_images(kind, models, [(B, None, {})])
+def test_selecting_a_warm_pickle_reads_nothing(kind, models, reads):
+    with start(kind, models) as host:
+        host.switch(PICKLE)
+        host.switch(A)
+        reads.clear()
+        host.switch(PICKLE)
+        assert (reads, host.last_load.source, host.readers.files_read) == ([], "ram", [PICKLE])
+
+
+def choose_during_the_read(host, reads, name, *, once_a_load_waits):
+    chosen = threading.Event()
+
+    def before(being_read):
+        if being_read == FULL and not chosen.is_set():
+            while once_a_load_waits and not host.adapter._prefetcher._job.is_awaited:
+                chosen.wait(0.01)
+            host.select(name)
+            chosen.set()
+        threading.Event().wait(0.15 * (being_read == FULL))
+
+    reads.before = before
+    return chosen
+
+
+@each_forge
+def test_a_newer_selection_cancels_the_read(kind, models, reads):
     with start(kind, models) as host:
         host.switch(A)
-        chosen_again = threading.Event()
-
-        def choose_again_once_the_load_waits(name):
-            if name == FULL and not chosen_again.is_set():
-                while host.adapter.service.log.running is None:
-                    chosen_again.wait(0.01)
-                host.select(B)
-                chosen_again.set()
-            threading.Event().wait(0.15 * (name == FULL))
-
-        reads.before = choose_again_once_the_load_waits
-        assert host.switch(FULL) == expected
+        chosen = choose_during_the_read(host, reads, B, once_a_load_waits=False)
+        host.select(FULL)
+        chosen.wait()
+        finish_reading_ahead()
         assert {file.path.name for file, _ in host.adapter.service.cache.contents()} == {A, B}
-        assert [load.checkpoint for load in host.adapter.service.log.reports if not load.error] == [B, A]
+
+
+@each_forge
+def test_a_choice_made_while_a_load_waits_is_for_the_next_image(kind, models, reads):
+    expected = stock_images(kind, models, [(FULL, None, {}), (B, None, {})])
+    with start(kind, models) as host:
+        host.switch(A)
+        choose_during_the_read(host, reads, B, once_a_load_waits=True)
+        assert [host.switch(FULL), host.draw()] == expected
 
 
 # Bad input
@@ -330,6 +408,39 @@ def test_a_bad_file_is_turned_down_when_it_is_chosen(kind, models, name):
         assert not host.builds_to(name)
         assert BAD[name] in host.last_load.error
         assert (host.shared.opts.sd_model_checkpoint.split()[0], host.draw(lora=1)) == (A, before)
+
+
+@each_forge
+def test_a_bad_file_goes_back_to_a_choice_made_during_a_job(kind, models):
+    with start(kind, models) as host:
+        host.switch(A)
+        host.shared.state.job = "txt2img"
+        host.select(B)
+        host.shared.state.job = ""
+        host.select("cut.safetensors")
+        assert host.shared.opts.sd_model_checkpoint == B
+
+
+@each_fork
+def test_a_foreign_file_leaves_a_model_that_cannot_be_overwritten_alone(kind, models):
+    with start(kind, models) as host:
+        host.switch(A)
+        host.switch("scaled.safetensors")
+        with suppress(CheckpointError):
+            host.switch("alien.safetensors")
+        assert "not a model" in host.last_load.error
+        assert not host.builds_to("scaled.safetensors")
+
+
+@each_forge
+def test_a_bare_model_that_cannot_be_rehearsed_names_what_it_lacks(kind, models, tmp_path):
+    vae = write(tmp_path / "ae.safetensors", {"decoder.conv_in.weight": noise(2)})
+    with start(kind, models) as host:
+        host.switch(A)
+        host.adapter._no_reuse = "it is GGUF"
+        with pytest.raises(CheckpointError, match="has no text encoder, and none"):
+            host.switch(BARE, forge_additional_modules=[str(vae)])
+        assert not host.builds_to(A, forge_additional_modules=[])
 
 
 @each_fork
@@ -413,6 +524,17 @@ def test_a_changed_seam_lowers_the_level_and_the_panel_says_so(kind, models, tmp
         assert len(host.layers.built) == (3 if level == "starts at Generate" else 9)
         sources = [load.source for load in host.adapter.service.log.reports]
         assert sources == ([] if level == "loads by itself" else ["ram", "disk", "disk"])
+
+
+@pytest.mark.parametrize("kind", ["neo", "reforge"])
+def test_a_patcher_with_other_fields_is_never_overwritten(kind, models, monkeypatch):
+    (expected,) = stock_images(kind, models, [(B, None, {})])
+    with start(kind, models) as host:
+        usual = host.comfy.Patcher.__init__
+        monkeypatch.setattr(host.comfy.Patcher, "__init__", lambda *a: usual(*a) or delattr(a[1], "model_lowvram"))
+        host.switch(A)
+        assert host.switch(B) == expected
+        assert "model_lowvram" in " ".join(host.last_load.notes)
 
 
 @each_fork

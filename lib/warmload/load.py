@@ -13,7 +13,7 @@ from .checkpoint.identity import FileIdentity
 from .loading.devices import make_writer, route_to
 from .loading.hashing import HashJob
 from .loading.pinning import pinning_meanwhile
-from .loading.plan import Span, header_for, plan_raw_spans, plan_spans
+from .loading.plan import SPAN_BYTES, Span, header_for, plan_raw_spans, plan_spans
 from .loading.sources import FileSource, TensorSource
 from .loading.stream import Stream, Tap
 from .loading.transfer import Destinations, Transfer, tensors_of
@@ -63,13 +63,13 @@ class Load:
         with self._cache.borrowing(self.file, wanted) as entry:
             if entry is not None:
                 self._recorder.source = "ram"
-                with _pinning(entry, transfer):
+                with _pinning(self._cache, entry, transfer):
                     _run(self._recorder, "Copy weights from RAM", _from_entry(entry, destinations, transfer))
                 return
         with self._cache.filling(self.file, self.header, {**wanted, **self._as_stored(keep)}) as entry:
             if entry is None:
                 self._note_no_room(self._cache)
-            with _pinning(entry, transfer):
+            with _pinning(self._cache, entry, transfer):
                 self._fill_from_file(entry.layout if entry else destinations, transfer, entry)
 
     def is_warm(self, names: Collection[str]) -> bool:
@@ -199,11 +199,12 @@ def _from_entry(entry: Entry, names: Collection[str], transfer: Transfer) -> Str
     tensors = (entry.layout[name] for name in names)
     if transfer.only_uploads and entry.is_pinned:
         return Stream(PinnedBlocks(entry), plan_spans(tensors, span_bytes=BLOCK_BYTES), transfer)
-    return Stream(entry, plan_spans(tensors), transfer)
+    passes_through_ring = transfer.card is not None
+    return Stream(entry, plan_spans(tensors, span_bytes=SPAN_BYTES if passes_through_ring else BLOCK_BYTES), transfer)
 
 
-def _pinning(entry: Entry | None, transfer: Transfer) -> AbstractContextManager[None]:
-    if entry is None or transfer.card is None or entry.is_pinned:
+def _pinning(cache: WarmCache, entry: Entry | None, transfer: Transfer) -> AbstractContextManager[None]:
+    if entry is None or transfer.card is None or not cache.may_pin or entry.is_pinned:
         return nullcontext()
     return pinning_meanwhile(entry.blocks, transfer.card, int(measure_memory().total * _PINNED_SHARE_OF_RAM))
 

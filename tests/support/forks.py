@@ -23,6 +23,7 @@ _OPTIONS = {
     "forge_unet_storage_dtype": None,
     "sd_text_encoder": "Automatic",
     "doubles_weights": False,
+    "online_loras": False,
     "warmload_ram_budget": "1",
 }
 

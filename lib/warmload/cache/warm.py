@@ -23,6 +23,7 @@ class WarmCache:
         self._lock = threading.Lock()
         self._entries: list[Entry] = []  # Least recently used first.
         self.budget_bytes = budget_bytes
+        self.may_pin = True
 
     @property
     def budget_bytes(self) -> int:

@@ -2,13 +2,13 @@
 
 import importlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar
 
 from modules import processing, sd_models
 from torch import nn
 
-from ...checkpoint.errors import CheckpointError
 from ..forks import blueprint as blueprints
 from ..forks.adapter import ForkAdapter
 from ..forks.design import Design
@@ -24,6 +24,8 @@ from .prefetch import Prefetcher
 from .rehearsal import LOADER, rehearse, require_some_modules
 from .selection import Selection, selected_info
 
+Parameters = dict[str, Any]  # A selection, as Forge keeps it.
+
 _UTILS = "backend.utils"
 _ENTRY = "modules_forge.main_entry"
 _SELECTION_SEAMS: Seams = {
@@ -32,10 +34,6 @@ _SELECTION_SEAMS: Seams = {
 }
 _KNOWN_PARAMETERS = {"checkpoint_info", "additional_modules"}
 _PLAIN_WORDS = {"vae": "VAE", "unet": "diffusion model", "transformer": "diffusion model"}
-
-
-class _SupersededError(CheckpointError):
-    """The user chose again while this load waited for its file."""
 
 
 class ForgeAdapter(ForkAdapter):
@@ -59,7 +57,7 @@ class ForgeAdapter(ForkAdapter):
     }
     REUSE_SEAMS: ClassVar[Seams] = {
         **LOADER_SEAMS,
-        MEMORY_MANAGER: {"current_loaded_models": PRESENT},
+        MEMORY_MANAGER: {"current_loaded_models": PRESENT, "unload_all_models": ""},
         "backend.patcher.base": {"ModelPatcher.forge_unpatch_model": "self, target_device"},
         "backend.patcher.lora": {"LoraLoader.refresh": "self, lora_patches, ..."},
     }
@@ -68,6 +66,7 @@ class ForgeAdapter(ForkAdapter):
         super().__init__()
         self._selection = Selection(self.service.log)
         self._prefetcher = Prefetcher(self.service, self._hashes)
+        self._split_in_force: object = None
 
     def _loader_wrappers(self) -> Iterator[Wrapper]:
         loader = importlib.import_module(LOADER)
@@ -105,53 +104,60 @@ class ForgeAdapter(ForkAdapter):
             self._prefetcher.cancel()
         else:
             self._read_budget_setting()
-            self._prefetcher.start(selected_info(), _selected_modules())
+            self._prefetcher.start(selected_info(), _modules_of(sd_models.model_data.forge_loading_parameters))
         return result
 
     # On Generate
 
     def _reload(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         with self._one_switch_at_a_time:
-            while not (self._stands_aside() or selected_info() is None or _selection_is_loaded()):
-                try:
-                    return self._switch(partial(original, *args, **kwargs))
-                except _SupersededError:
-                    continue
-            return original(*args, **kwargs)
+            if self._stands_aside() or selected_info() is None or _selection_is_loaded():
+                return original(*args, **kwargs)
+            return self._switch(partial(original, *args, **kwargs))
 
     def _switch(self, reload: Function) -> Any:
         data = sd_models.model_data
-        wanted, modules = str(data.forge_loading_parameters), _selected_modules()
-        with self._switching(selected_info()) as switch, self._prefetcher.handing_over(switch, modules):
-            _require_still_selected(wanted)
+        parameters = data.forge_loading_parameters
+        modules = _modules_of(parameters)
+        with self._switching(parameters["checkpoint_info"]) as switch, self._prefetcher.handing_over(switch, modules):
             switch.open(modules, importlib.import_module(_UTILS).load_torch_file)
-            switch.plan(self._rehearsal(), data.sd_model if hasattr(data.sd_model, "forge_objects") else None)
+            switch.plan(self._rehearsal(parameters), _running_model(), is_trusted=self._rehearsals_work)
             require_some_modules(switch)
-            _require_still_selected(wanted)
             switch.let_go()
             if switch.reused is not None:
                 data.sd_model = None  # The host now has nothing to unload or collect.
+                if self._split_in_force not in (None, self._wanted_split()):
+                    importlib.import_module(self.MEMORY_MANAGER).unload_all_models()
             try:
-                return reload()
+                with _as_if_still_selected(parameters):
+                    return reload()
             except BaseException:
                 if not switch.is_done:  # The host would believe the previous model loaded, and crash on going back.
                     blueprints.detach(switch.reused)
                     data.sd_model, data.forge_hash = sd_models.FakeInitialModel(), ""
                 raise
 
-    def _rehearsal(self) -> Rehearsal | str:
+    def _generate(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        self._split_in_force = self._wanted_split()
+        return super()._generate(original, *args, **kwargs)
+
+    def _wanted_split(self) -> object:
+        """The settings GPU Weights and Swap Location. After a load, Forge takes it that they have been applied."""
+        manager = importlib.import_module(self.MEMORY_MANAGER)
+        return [getattr(manager, name, None) for name in ("current_inference_memory", "PIN_SHARED_MEMORY")]
+
+    def _rehearsal(self, parameters: Parameters) -> Rehearsal | str:
         loader = importlib.import_module(LOADER)
         return self._unless_others_take_part(
-            self._rehearse,
+            partial(self._rehearse, parameters),
             (sd_models, "forge_loader", loader),
             (loader, "split_state_dict", loader),
             (loader, "load_huggingface_component", loader),
             _reader(),
         )
 
-    def _rehearse(self, switch: Switch, placeholders: Placeholders) -> Design:
+    def _rehearse(self, parameters: Parameters, switch: Switch, placeholders: Placeholders) -> Design:
         design = rehearse(switch)
-        parameters = sd_models.model_data.forge_loading_parameters
         others = {key: str(value) for key, value in parameters.items() if key not in _KNOWN_PARAMETERS}
         design.traits["storage precision"] = (others, self._deciding_dtypes(design))
         return design
@@ -209,13 +215,25 @@ def _reader() -> tuple[Any, str, Any]:
     return importlib.import_module(LOADER), "load_torch_file", importlib.import_module(_UTILS)
 
 
-def _require_still_selected(wanted: str) -> None:
-    if str(sd_models.model_data.forge_loading_parameters) != wanted:
-        raise _SupersededError("Another checkpoint was chosen before this one had been read.")
+@contextmanager
+def _as_if_still_selected(parameters: Parameters) -> Iterator[None]:
+    """A choice made while the file was read is for the next job, as it is without us."""
+    data = sd_models.model_data
+    latest, data.forge_loading_parameters = data.forge_loading_parameters, parameters
+    try:
+        yield
+    finally:
+        if data.forge_loading_parameters is parameters:
+            data.forge_loading_parameters = latest
 
 
-def _selected_modules() -> list[str]:
-    return list(sd_models.model_data.forge_loading_parameters.get("additional_modules") or [])
+def _running_model() -> Any:
+    model = sd_models.model_data.sd_model
+    return model if hasattr(model, "forge_objects") else None
+
+
+def _modules_of(parameters: Parameters) -> list[str]:
+    return list(parameters.get("additional_modules") or [])
 
 
 def _selection_is_loaded() -> bool:

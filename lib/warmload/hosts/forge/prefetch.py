@@ -32,6 +32,7 @@ class _Job:
         self.recorder = Recorder(listed_name(info))
         self.seconds = 0.0
         self.is_cancelled = False
+        self.is_awaited = False  # By a load, which keeps the selection that it began with.
         self.has_ended = threading.Event()
 
     def stop_if_cancelled(self) -> None:
@@ -64,20 +65,23 @@ class Prefetcher:
                 self._job = job
 
     def cancel(self) -> None:
-        if (job := self._job) is not None:
+        if (job := self._job) is not None and not job.is_awaited:
             job.is_cancelled = True
 
     @contextmanager
     def handing_over(self, switch: Switch, modules: Sequence[str]) -> Iterator[None]:
         """Around a load, which first waits for the read of its own files, and stops any other."""
-        job, nbytes = self._job, 0
-        if job is not None:
-            job.is_cancelled |= job.filenames != [switch.info.filename, *modules]
-            nbytes = 0 if job.is_cancelled else _wait_as_part_of_load(job, switch.recorder)
-            job.is_cancelled = True  # It must not stand in for a later selection of the same files.
-            job.has_ended.wait()
-        self._no_load_is_reading.clear()
+        nbytes = 0
+        with self._lock:
+            self._no_load_is_reading.clear()
+            if (job := self._job) is not None:
+                job.is_cancelled |= job.filenames != [switch.info.filename, *modules]
+                job.is_awaited = True
         try:
+            if job is not None:
+                nbytes = 0 if job.is_cancelled else _wait_as_part_of_load(job, switch.recorder)
+                job.is_cancelled = True  # It must not stand in for a later selection of the same files.
+                job.has_ended.wait()
             yield
             self._running_architecture = switch.contents.architecture
         finally:
@@ -88,7 +92,7 @@ class Prefetcher:
         try:
             if earlier is not None:  # A hard disk serves one stream.
                 earlier.has_ended.wait()
-            while not job.is_cancelled and not self._no_load_is_reading.wait(_POLL_SECONDS):
+            while not (job.is_cancelled or job.is_awaited) and not self._no_load_is_reading.wait(_POLL_SECONDS):
                 pass
             self._service.log.reading_ahead = job.recorder = Recorder(job.recorder.checkpoint)
             job.recorder.progress_listeners.append(lambda progress: job.stop_if_cancelled())

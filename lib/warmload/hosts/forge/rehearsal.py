@@ -11,7 +11,7 @@ from typing import Any
 
 from modules import shared
 
-from ...checkpoint.contents import CHECKPOINT, OPTIONAL_PARTS, UNKNOWN
+from ...checkpoint.contents import CHECKPOINT, OPTIONAL_PARTS, TEXT_ENCODER, UNKNOWN, identify
 from ...checkpoint.errors import CheckpointError
 from ..forks.design import Design, describe_config
 from ..forks.switch import Switch
@@ -19,6 +19,7 @@ from ..forks.switch import Switch
 LOADER = "backend.loader"
 
 _CHROMA_KEY = "distilled_guidance_layer."  # Forge takes Chroma for Flux at this stage, but builds no CLIP for it.
+_ANIMA_KEY = "llm_adapter"  # Neo moves it from the diffusion model to the text encoder.
 
 
 def rehearse(switch: Switch) -> Design:
@@ -37,8 +38,15 @@ def rehearse(switch: Switch) -> Design:
 def require_some_modules(switch: Switch) -> None:
     """The part of that check which needs no rehearsal, for a switch that has had none."""
     contents = switch.contents
-    if switch.design is None and len(switch.files) == 1 and contents.kind != UNKNOWN:
-        _refuse_without(switch, list(contents.missing_parts if contents.kind == CHECKPOINT else OPTIONAL_PARTS))
+    if switch.design is not None or contents.kind == UNKNOWN:
+        return
+    modules = [file.shapes for file in switch.files.values() if file is not switch.checkpoint]
+    may_be_chosen = {  # Unfamiliar modules get the benefit of the doubt.
+        "VAE": any(contents.architecture is None or any("decoder." in key for key in shapes) for shapes in modules),
+        TEXT_ENCODER: any(identify(shapes).kind != "VAE" for shapes in modules),
+    }
+    lacking = contents.missing_parts if contents.kind == CHECKPOINT else OPTIONAL_PARTS
+    _refuse_without(switch, [part for part in lacking if not may_be_chosen[part]])
 
 
 def _refuse_without(switch: Switch, missing: list[str]) -> None:
@@ -64,7 +72,8 @@ def _missing_parts(parts: Mapping[str, Mapping[str, Any]], config: Any) -> list[
     is_chroma = any(key.startswith(_CHROMA_KEY) for key in parts.get("transformer", ()))
     missing = []
     for name, component in components.items():
-        if parts.get(name) or not isinstance(component, list) or component[0] not in ("transformers", "diffusers"):
+        is_there = any(not key.startswith(_ANIMA_KEY) for key in parts.get(name, ()))
+        if is_there or not isinstance(component, list) or component[0] not in ("transformers", "diffusers"):
             continue
         if name == "vae":
             missing.append("VAE")

@@ -28,11 +28,11 @@ class Selection:
         previous, needed_unload = selected_info(), processing.need_global_unload
         result = original(*args, **kwargs)
         info = selected_info()
-        if info is None or (shared.state.job and self._accepted):
+        if info is None:
             return result
         if not settings.is_enabled() or (problem := _problem_with(info)) is None:
             self._accepted = shared.opts.data.get(_OPTION)
-        elif previous is None or previous.filename != info.filename:
+        elif not shared.state.job and (previous is None or previous.filename != info.filename):
             self._log.add(Recorder(listed_name(info)).finish(problem))
             if self._accepted is not None:
                 _put_back(self._accepted)

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import sys
 import threading
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from ..webui import phases, settings
 from ..webui.adapter import WebUiAdapter, Wrapper
 from ..webui.hashes import Hashes
 from ..webui.seams import PRESENT, Seams, first_difference
+from . import blueprint as blueprints
 from .build import Build
 from .files import sparing_files
 from .switch import Rehearsal, Switch
@@ -28,6 +30,7 @@ _SHARED_SEAMS: Seams = {
     "modules.script_callbacks": {"model_loaded_callback": PRESENT},
     "modules.timer": {"Timer.record": "self, category, ..."},
 }
+_PINNED_RAM_IS_SCARCE = sys.platform == "win32"
 
 
 class _ThisThread(threading.local):
@@ -48,6 +51,7 @@ class ForkAdapter(WebUiAdapter):
         self._here = _ThisThread()
         self._uploads = Uploads(self.service.log)
         self._no_reuse: str | None = None
+        self._rehearsals_work = False  # One has agreed with what the host then built.
 
     @abstractmethod
     def _loader_wrappers(self) -> Iterable[Wrapper]: ...
@@ -72,6 +76,15 @@ class ForkAdapter(WebUiAdapter):
             self._limitations.append(notice)
             say(notice)
         return difference is None
+
+    def _read_budget_setting(self) -> None:
+        """Windows pins about half of RAM at most, and a host that swaps through pinned memory needs that more."""
+        super()._read_budget_setting()
+        manager, cache = sys.modules.get(self.MEMORY_MANAGER), self.service.cache
+        host_pins = getattr(manager, "PIN_SHARED_MEMORY", False) or getattr(manager, "MAX_PINNED_MEMORY", 0) > 0
+        pinned_so_far, cache.may_pin = cache.may_pin, not (host_pins and _PINNED_RAM_IS_SCARCE)
+        if pinned_so_far and not cache.may_pin:
+            cache.clear()
 
     def _running_weights(self) -> Iterable[Tensor]:
         return weights_of(sd_models.model_data.sd_model)
@@ -112,6 +125,7 @@ class ForkAdapter(WebUiAdapter):
         switch = self._here.switch
         if switch is None or switch.is_done:
             return original(model)
+        self._rehearsals_work |= isinstance(blueprints.attached_to(model), blueprints.Blueprint)
         self._uploads.expect(model, switch.recorder)
         self._hashes.no_more_bytes(switch.info.filename)
         self._hashes.catch_up(model)  # Extensions' callbacks are next, and may want the hash.

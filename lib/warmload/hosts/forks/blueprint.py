@@ -11,7 +11,7 @@ from ...checkpoint.identity import FileIdentity
 from ...loading.slots import Slot, slots_of
 from ..webui.structure import Structure
 from .design import Design, Part, Weight, is_unused
-from .loras import undo_patches
+from .loras import require_known_fields, undo_patches
 from .samples import Samples
 from .snapshot import Snapshot
 
@@ -41,7 +41,10 @@ class Blueprint:
 
         objects = model.forge_objects
         self._patchers = [objects.unet, objects.clip.patcher, objects.vae.patcher]
-        sampler = objects.unet.model
+        for patcher in self._patchers:
+            require_known_fields(patcher)
+        self._sampler = sampler = objects.unet.model
+        self._sampler_functions = _own_functions(sampler)
         self._schedules = [child for child in sampler.children() if child is not sampler.diffusion_model]
         self._snapshot = Snapshot()
         for thing in (model, *(getattr(model, view) for view in _VIEWS), objects.clip, objects.vae, *self._schedules):
@@ -58,13 +61,14 @@ class Blueprint:
         for name, value in self._options.items():
             if getattr(shared.opts, name, None) != value:
                 return f"the setting {name} has changed"
-        if any(self._structures[name].is_altered(m, by_forwards_too=True) for name, m in self._modules.items()):
+        is_wrapped = not _own_functions(self._sampler) <= self._sampler_functions  # As by Neo's torch.compile.
+        if is_wrapped or any(self._structures[n].is_altered(m, by_forwards_too=True) for n, m in self._modules.items()):
             return "an extension has changed the previous one"
         return None
 
     def renew(self, model: Any, parts: Mapping[str, Part]) -> list[tuple[Weight, Tensor]]:
         """Makes the model as good as new. Returns each weight of `parts` with the tensor that must get it."""
-        if model.tiling_enabled:
+        if getattr(model, "tiling_enabled", False):
             processing.apply_circular_forge(model, False)
         self._restore_attributes()
         slots = [
@@ -131,6 +135,10 @@ def _keyed_slots(module: nn.Module, part: Part) -> Iterator[tuple[str | None, Sl
 
 def _keys_of(slot: Slot) -> list[str]:
     return [name.replace(".wrapped.", ".") for name in slot.names]  # Textual inversion wraps the embeddings.
+
+
+def _own_functions(module: nn.Module) -> set[str]:
+    return {name for name, value in vars(module).items() if callable(value)}
 
 
 def _is_mapped(tensor: Tensor) -> bool:

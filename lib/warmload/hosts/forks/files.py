@@ -39,6 +39,7 @@ class ModelFile:
         self.load: Load | None = None
         self.hash_job: HashJob | None = None
         self._recorder = recorder
+        self._cache = cache
         self.shapes: dict[str, tuple[int, ...]] = {}
         if filename.lower().endswith(".gguf"):
             self.shapes = _gguf_shapes(self.identity)
@@ -63,7 +64,9 @@ class ModelFile:
 
     @property
     def is_warm(self) -> bool:
-        return self.load is not None and self.load.is_warm(self.names)
+        if self.load is None:  # A pickle that an earlier load has read.
+            return self._cache is not None and self._cache.header_of(self.identity) is not None
+        return self.load.is_warm(self.names)
 
     def require_checkpoint(self) -> Contents:
         contents = identify(self.shapes)

@@ -12,6 +12,17 @@ from typing import Any
 
 from torch import nn
 
+_FORGE_FIELDS = attrgetter("lora_loader.backup", "lora_loader.refresh")
+_COMFY_FIELDS = attrgetter(
+    *("backup", "patches_uuid", "load_device", "offload_device"),
+    *("model.model_lowvram", "model.current_weight_patches_uuid", "model.model_loaded_weight_memory"),
+)
+
+
+def require_known_fields(patcher: Any) -> None:
+    """Raises AttributeError now, rather than half way through an overwrite."""
+    (_FORGE_FIELDS if hasattr(patcher, "lora_loader") else _COMFY_FIELDS)(patcher)
+
 
 def undo_patches(patcher: Any, overwritten: Collection[int]) -> None:
     """`patcher` is the one that the model was built with, and `overwritten` holds ids of its live tensors."""
@@ -34,10 +45,18 @@ def _undo_comfy_patches(patcher: Any, overwritten: Collection[int]) -> None:
     model = patcher.model
     patcher.unpatch_model(unpatch_weights=False)
     _drop(patcher.backup, model, overwritten)
+    if _was_unloaded_unnoticed(model, patcher):
+        patcher.unpatch_model(patcher.offload_device)
     # While the id differs, the host undoes the rest itself before the next use, by way of RAM.
     is_clean = not (patcher.backup or model.model_lowvram or _has_online_loras(model, patcher))
     if is_clean and model.current_weight_patches_uuid is not None:
         model.current_weight_patches_uuid = patcher.patches_uuid
+
+
+def _was_unloaded_unnoticed(model: nn.Module, patcher: Any) -> bool:
+    """reForge's "unload" moves the weights without telling the memory manager, and only a new model cures that."""
+    counts_as_loaded = bool(model.model_loaded_weight_memory) and not model.model_lowvram
+    return counts_as_loaded and next(model.parameters()).device.type != patcher.load_device.type
 
 
 def _has_online_loras(model: nn.Module, patcher: Any) -> bool:

@@ -13,7 +13,7 @@ from ...timing.recorder import Recorder
 from ..service import Service
 from ..webui.hashes import Hashes
 from . import blueprint as blueprints
-from .blueprint import Blueprint, NotReusableError
+from .blueprint import NotReusableError
 from .design import Design
 from .files import HostReader, ModelFile, cold, share_budget
 from .placeholders import NeedsValuesError, Placeholders
@@ -49,14 +49,14 @@ class Switch:
         self.checkpoint.feed_hash(self.hashes.begin(self.info, self.checkpoint.identity))
         self.recorder.mark("Check the header")
 
-    def plan(self, rehearsal: Rehearsal | str, outgoing: Any) -> None:
+    def plan(self, rehearsal: Rehearsal | str, outgoing: Any, *, is_trusted: bool) -> None:
         """Decides whether `outgoing` is overwritten. In place of a rehearsal, text says why there is none."""
         blueprint = blueprints.attached_to(outgoing)
         if isinstance(rehearsal, str):
             self._why_no_design = rehearsal
         else:
             self._rehearsal = rehearsal
-            self._rehearse(rehearsal, is_trusted=isinstance(blueprint, Blueprint))
+            self._rehearse(rehearsal, is_trusted=is_trusted)
         if self.design is None:
             obstacle: str | None = self._why_no_design
         else:

@@ -4,7 +4,7 @@ import ast
 from functools import cache
 from typing import Any, ClassVar
 
-from ..forge.adapter import ForgeAdapter
+from ..forge.adapter import ForgeAdapter, Parameters
 from ..forge.rehearsal import LOADER
 from ..forks.design import Design
 from ..forks.placeholders import Placeholders
@@ -21,8 +21,8 @@ class NeoAdapter(ForgeAdapter):
         "backend.patcher.base": {"ModelPatcher.unpatch_model": "self, device_to, unpatch_weights"},
     }
 
-    def _rehearse(self, switch: Switch, placeholders: Placeholders) -> Design:
-        design = super()._rehearse(switch, placeholders)
+    def _rehearse(self, parameters: Parameters, switch: Switch, placeholders: Placeholders) -> Design:
+        design = super()._rehearse(parameters, switch, placeholders)
         path = switch.info.filename.lower()
         design.traits["kind of model that the file's name implies"] = {
             word for word in _telling_words() if word in path

@@ -118,7 +118,7 @@ class ReforgeAdapter(ForkAdapter):
                 for filename in modules:
                     switch.files[filename].narrow_to(TEXT_ENCODER)
                 require_whole_checkpoint(switch)
-                switch.plan(self._rehearsal(), _next_to_go(info))
+                switch.plan(self._rehearsal(), _next_to_go(info), is_trusted=self._rehearsals_work)
                 switch.let_go()
             else:
                 switch.recorder.note("Another extension supplied the weights.")

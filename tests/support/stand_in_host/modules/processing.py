@@ -1,8 +1,7 @@
 import hashlib
 
-from support.files import raw_bytes
-
 from modules import network, sd_models, shared
+from support.files import raw_bytes
 
 
 class StableDiffusionProcessingTxt2Img:

@@ -3,24 +3,34 @@
 import copy
 import uuid
 
-from modules import devices, layers
+from modules import devices, layers, shared
 
 
 class Patcher:
     def __init__(self, model):
         self.model, self.patches, self.backup, self.patches_uuid = model, {}, {}, uuid.uuid4()
-        model.current_weight_patches_uuid, model.model_lowvram = None, False
+        self.load_device, self.offload_device = devices.device, devices.cpu
+        model.current_weight_patches_uuid, model.model_lowvram, model.model_loaded_weight_memory = None, False, 0
 
     def with_lora(self, key, strength):
         clone = copy.copy(self)
         clone.patches, clone.patches_uuid = {key: strength}, uuid.uuid4()
         return clone
 
+    def unload(self):
+        layers.restore(self.model, self.backup)
+        layers.move(self.model, self.offload_device)
+        for layer in self.model.modules():
+            vars(layer).pop("weight_function", None)
+        self.model.current_weight_patches_uuid, self.model.model_loaded_weight_memory = None, 0
+
     def load(self):
         if self.model.current_weight_patches_uuid != self.patches_uuid:
-            layers.restore(self.model, self.backup)
-            layers.move(self.model, devices.cpu)
-            layers.move(self.model, devices.device)
+            self.unload()
+            layers.move(self.model, self.load_device)
             for key, strength in self.patches.items():
-                self.backup[key] = layers.merge(self.model, key, strength)
-            self.model.current_weight_patches_uuid = self.patches_uuid
+                if shared.opts.online_loras:
+                    self.model.get_submodule(key.removesuffix(".weight")).weight_function = [strength]
+                else:
+                    self.backup[key] = layers.merge(self.model, key, strength)
+            self.model.current_weight_patches_uuid, self.model.model_loaded_weight_memory = self.patches_uuid, 1

@@ -97,6 +97,7 @@ def draw(engine, lora, load_models_gpu):
         for key, tensor in patcher.model.state_dict().items():
             assert tensor.device == devices.device
             digest.update(f"{key} {tensor.dtype}".encode() + raw_bytes(tensor))
+        digest.update(str([getattr(layer, "weight_function", None) for layer in patcher.model.modules()]).encode())
     return digest.hexdigest(), model_hash
 
 

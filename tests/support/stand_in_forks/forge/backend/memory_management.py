@@ -3,6 +3,8 @@ from types import SimpleNamespace
 from modules import devices, layers
 
 current_loaded_models = []
+current_inference_memory = 1024
+PIN_SHARED_MEMORY = False
 
 
 def load_models_gpu(models):
@@ -12,3 +14,7 @@ def load_models_gpu(models):
             layers.move(patcher.model, devices.device)
             patcher.lora_loader.refresh(patcher.lora_patches)
             current_loaded_models.append(SimpleNamespace(model=patcher))
+
+
+def unload_all_models():
+    current_loaded_models.clear()

@@ -25,7 +25,7 @@ def forge_model_reload():
         return model_data.sd_model, False
     if model_data.sd_model:
         model_data.sd_model = None
-        memory_management.current_loaded_models.clear()
+        memory_management.unload_all_models()
     Timer().record("unload existing model")
     info, dynamic_args.storage_dtype = parameters["checkpoint_info"], parameters["unet_storage_dtype"]
     model = forge_loader(info.filename, additional_state_dicts=parameters["additional_modules"])

@@ -8,3 +8,7 @@ def load_models_gpu(models):
 
 def cleanup_models_gc():
     pass
+
+
+def unload_all_models():
+    current_loaded_models.clear()
