@@ -64,7 +64,7 @@ class ForgeAdapter(ForkAdapter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._selection = Selection(self.service.log)
+        self._selection = Selection(self.service)
         self._prefetcher = Prefetcher(self.service, self._hashes)
         self._split_in_force: object = None
 

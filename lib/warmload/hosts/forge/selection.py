@@ -6,10 +6,10 @@ import gradio as gr
 from modules import processing, sd_models, shared
 
 from ...checkpoint.errors import CheckpointError
-from ...timing.log import LoadLog
 from ...timing.recorder import Recorder
 from ..forks.files import ModelFile
 from ..patches import Function
+from ..service import Service
 from ..webui import settings, web
 from ..webui.adapter import listed_name
 
@@ -19,8 +19,8 @@ _OPTION = "sd_model_checkpoint"
 class Selection:
     """During a job nothing is turned down here, or its request would get another model's image. The load refuses."""
 
-    def __init__(self, log: LoadLog) -> None:
-        self._log = log
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self._accepted: str | None = None
 
     def refresh(self, original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -30,10 +30,10 @@ class Selection:
         info = selected_info()
         if info is None:
             return result
-        if not settings.is_enabled() or (problem := _problem_with(info)) is None:
+        if not settings.is_enabled() or (problem := self._problem_with(info)) is None:
             self._accepted = shared.opts.data.get(_OPTION)
         elif not shared.state.job and (previous is None or previous.filename != info.filename):
-            self._log.add(Recorder(listed_name(info)).finish(problem))
+            self._service.log.add(Recorder(listed_name(info)).finish(problem))
             if self._accepted is not None:
                 _put_back(self._accepted)
                 result = original(*args, **kwargs)
@@ -45,24 +45,23 @@ class Selection:
 
         def check(name: str | None) -> Any:
             info = sd_models.get_closet_checkpoint_match(name)
-            if info is None or not settings.is_enabled() or (problem := _problem_with(info)) is None:
+            if info is None or not settings.is_enabled() or (problem := self._problem_with(info)) is None:
                 return gr.update()
             web.warn(problem)
             return gr.update() if shared.state.job or self._accepted in (None, name) else self._accepted
 
         dropdown.change(check, [dropdown], [dropdown], show_progress="hidden")
 
+    def _problem_with(self, info: Any) -> str | None:
+        try:  # With the cache, choosing a warm file wakes no disk.
+            ModelFile(info.filename, Recorder(""), self._service.cache, None).require_checkpoint()
+        except CheckpointError as error:
+            return str(error)
+        return None
+
 
 def selected_info() -> Any:
     return sd_models.model_data.forge_loading_parameters.get("checkpoint_info")
-
-
-def _problem_with(info: Any) -> str | None:
-    try:
-        ModelFile(info.filename, Recorder(""), None, None).require_checkpoint()
-    except CheckpointError as error:
-        return str(error)
-    return None
 
 
 def _put_back(accepted: str) -> None:
