@@ -33,13 +33,16 @@ class LoadReport:
 
     @property
     def speed(self) -> str:
-        """The pace of the slowest step in moving the weights."""
+        """The pace of the read, or of the slowest copy if nothing was read. A read made beforehand has none here."""
         move = self._longest_move
         return format_speed(move.bytes, move.seconds) if move else ""
 
     @property
     def _longest_move(self) -> Phase | None:
-        return max((phase for phase in self.phases if phase.bytes), key=lambda phase: phase.seconds, default=None)
+        moves = (
+            phase for phase in self.phases if phase.bytes and (not self.bytes_read or phase.name.startswith("Read"))
+        )
+        return max(moves, key=lambda phase: phase.seconds, default=None)
 
     def followed_by(self, name: str, seconds: float, nbytes: int) -> "LoadReport":
         """Adds work that a host put off until the model was first used."""

@@ -202,7 +202,8 @@ class ForgeAdapter(ForkAdapter):
         switch = self._own_switch()
         if switch is None:
             return original(guess, component_name, *args, **kwargs)
-        switch.recorder.mark("Identify the architecture")
+        if not self._here.build.modules:
+            switch.recorder.mark("Sort the weights into parts")
         component = original(guess, component_name, *args, **kwargs)
         if isinstance(component, nn.Module):
             self._here.build.modules[component_name] = component
