@@ -86,6 +86,7 @@ WAYS_TO_SWITCH = {
     "hires": lambda host, first, second: {
         "enable_hr": True,
         "hr_scale": 2,
+        "hr_upscaler": "Lanczos",
         "denoising_strength": 0.6,
         "hr_checkpoint_name": second,
         "hr_additional_modules": ["Use same choices"],  # Forge fails without it.

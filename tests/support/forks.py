@@ -59,8 +59,11 @@ class Fork(Host):
         if self.kind == "reforge":
             forced = bool(options)  # As the host's own handlers do, or near enough.
             self.module("modules_forge.main_thread").run_and_wait_result(self.sd_models.load_model, None, None, forced)
-        else:
-            self.module("modules_forge.main_entry").refresh_model_loading_parameters()
+            return
+        entry = self.module("modules_forge.main_entry")
+        if self.kind == "neo":  # As its options API does.
+            entry.refresh_model_loading_parameters(refresh=False)
+        entry.refresh_model_loading_parameters()
 
     def draw(self, lora=None):
         return self.processing.process_images(SimpleNamespace(lora=lora))

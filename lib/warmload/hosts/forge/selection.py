@@ -26,9 +26,10 @@ class Selection:
     def refresh(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `refresh_model_loading_parameters`."""
         previous, needed_unload = selected_info(), processing.need_global_unload
+        parameters = sd_models.model_data.forge_loading_parameters
         result = original(*args, **kwargs)
         info = selected_info()
-        if info is None:
+        if info is None or sd_models.model_data.forge_loading_parameters is parameters:  # Neo's `refresh=False`.
             return result
         if not settings.is_enabled() or (problem := self._problem_with(info)) is None:
             self._accepted = shared.opts.data.get(_OPTION)

@@ -5,7 +5,9 @@ def make_checkpoint_manager_ui():
     pass
 
 
-def refresh_model_loading_parameters():
+def refresh_model_loading_parameters(*, refresh=True):
+    if not refresh:
+        return
     sd_models.model_data.forge_loading_parameters = {
         "checkpoint_info": sd_models.select_checkpoint(),
         "additional_modules": shared.opts.forge_additional_modules,
