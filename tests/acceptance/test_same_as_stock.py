@@ -86,7 +86,7 @@ WAYS_TO_SWITCH = {
     "hires": lambda host, first, second: {
         "enable_hr": True,
         "hr_scale": 2,
-        "hr_upscaler": "Lanczos",
+        "hr_upscaler": "None",  # The only one that every host has.
         "denoising_strength": 0.6,
         "hr_checkpoint_name": second,
         "hr_additional_modules": ["Use same choices"],  # Forge fails without it.
