@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 
 from torch import Tensor
 
-from .cache.entry import BLOCK_BYTES, Entry, PinnedBlocks, Wanted
+from .cache.entry import Entry, PinnedBlocks, Wanted
 from .cache.system import measure_memory
 from .cache.warm import WarmCache
 from .checkpoint.header import Header, StoredTensor, read_header
@@ -13,7 +13,7 @@ from .checkpoint.identity import FileIdentity
 from .loading.devices import make_writer, route_to
 from .loading.hashing import HashJob
 from .loading.pinning import pinning_meanwhile
-from .loading.plan import SPAN_BYTES, Span, header_for, plan_raw_spans, plan_spans
+from .loading.plan import Span, header_for, plan_raw_spans, plan_spans
 from .loading.sources import FileSource, TensorSource
 from .loading.stream import Stream, Tap
 from .loading.transfer import Destinations, Transfer, tensors_of
@@ -196,11 +196,9 @@ def read_ahead(file: FileIdentity, recorder: Recorder, job: HashJob | None = Non
 
 
 def _from_entry(entry: Entry, names: Collection[str], transfer: Transfer) -> Stream:
-    tensors = (entry.layout[name] for name in names)
     if transfer.only_uploads and entry.is_pinned:
-        return Stream(PinnedBlocks(entry), plan_spans(tensors, span_bytes=BLOCK_BYTES), transfer)
-    passes_through_ring = transfer.card is not None
-    return Stream(entry, plan_spans(tensors, span_bytes=SPAN_BYTES if passes_through_ring else BLOCK_BYTES), transfer)
+        return Stream(PinnedBlocks(entry), entry.plan(names, must_fit_buffers=False), transfer)
+    return Stream(entry, entry.plan(names, must_fit_buffers=transfer.card is not None), transfer)
 
 
 def _pinning(cache: WarmCache, entry: Entry | None, transfer: Transfer) -> AbstractContextManager[None]:

@@ -1,6 +1,6 @@
 """One checkpoint's weights in RAM."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from ..checkpoint.header import Header, StoredTensor
 from ..checkpoint.identity import FileIdentity
 from ..loading.pinning import is_pinned
-from ..loading.plan import SPAN_BYTES, Span, pack
+from ..loading.plan import SPAN_BYTES, Span, pack, plan_spans
 from ..loading.sources import RAM_DEPTH
 from ..loading.writers import Part, write_on_cpu
 
@@ -54,6 +54,10 @@ class Entry:
             name in self.layout and self.layout[name].dtype in (dtype, self.header.tensors[name].dtype)
             for name, dtype in wanted.items()
         )
+
+    def plan(self, names: Iterable[str], *, must_fit_buffers: bool) -> list[Span]:
+        tensors = (self.layout[name] for name in names)
+        return plan_spans(tensors, span_bytes=SPAN_BYTES if must_fit_buffers else BLOCK_BYTES)
 
     def fetch(self, span: Span, buffer: Tensor) -> Tensor:
         index, offset = divmod(span.start, BLOCK_BYTES)
