@@ -1,5 +1,6 @@
 """The real transfer code, on the stand-in card."""
 
+import gc
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from support.files import FLOATS, differences, module_for, noise, weights, write
 from warmload import WarmCache, load, load_file, load_into
 from warmload.cache.entry import BLOCK_BYTES, Entry
 from warmload.hosts.service import Service
-from warmload.loading import cuda, devices
+from warmload.loading import cuda, devices, pinning
 from warmload.loading.buffers import Buffer
 from warmload.loading.memory import allocate
 from warmload.loading.pacing import FEW, MANY
@@ -183,7 +184,9 @@ def test_a_pinned_entry_goes_up_without_a_copy_and_is_unpinned_on_eviction(
 @pytest.mark.parametrize("obstacle", ["our limit", "the system"])
 def test_blocks_that_cannot_be_pinned_go_through_the_ring(checked_card, two_blocks, monkeypatch, obstacle):
     if obstacle == "our limit":
-        monkeypatch.setattr(load, "measure_memory", lambda: SimpleNamespace(total=4 * BLOCK_BYTES))
+        gc.collect()  # Other tests' caches count towards the limit.
+        ram = 4 * (sum(pinning._pinned.values()) + BLOCK_BYTES)
+        monkeypatch.setattr(load, "measure_memory", lambda: SimpleNamespace(total=ram))
     else:
         register = checked_card.cudaHostRegister
         checked_card.cudaHostRegister = lambda *args: 2 if checked_card.registered else register(*args)
