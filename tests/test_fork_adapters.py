@@ -24,6 +24,9 @@ CLIP, VAE = "cond_stage_model.", "first_stage_model."
 each_fork = pytest.mark.parametrize("kind", ["forge", "neo", "reforge"])
 each_forge = pytest.mark.parametrize("kind", ["forge", "neo"])
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm card")]
+needs_card_in_inference_mode = pytest.mark.skipif(
+    torch.__version__ < "2.3", reason="the stand-in card fails in inference mode on a torch older than any fork's"
+)
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +127,7 @@ def test_the_cache_shares_nothing_with_a_model_that_adopts_tensors(kind, models)
 
 
 @each_fork
+@needs_card_in_inference_mode
 def test_resident_weights_cross_the_bus_once_and_the_first_upload_is_timed(kind, models, card):
     (expected,) = stock_images(kind, models, [(B, None, {})])
     nbytes = sum(tensor.numel() * 2 for tensor in checkpoint(2).values())
@@ -207,6 +211,7 @@ def test_a_lora_that_is_applied_on_the_fly_ends_with_the_switch(kind, models):
         assert host.draw() == expected
 
 
+@needs_card_in_inference_mode
 def test_the_cache_is_not_pinned_where_forge_needs_the_pinned_ram(models, card, monkeypatch):
     with start("forge", models, device=DEVICE) as host:
         monkeypatch.setattr(host.module("warmload.hosts.forks.adapter"), "_PINNED_RAM_IS_SCARCE", True)
@@ -329,7 +334,10 @@ def test_without_ram_for_two_copies_the_host_maps_the_file_and_is_still_overwrit
         mapped = layer.weight.detach()
         assert not host.builds_to(B)
         assert host.draw() == expected[1]
-        assert layer.weight.data_ptr() != mapped.data_ptr()  # On Windows, the mapping would keep the old file locked.
+        if hasattr(torch.UntypedStorage, "resizable"):
+            assert (
+                layer.weight.data_ptr() != mapped.data_ptr()
+            )  # On Windows, the mapping would keep the old file locked.
 
 
 # Reading on selection

@@ -29,7 +29,8 @@ def test_a_bad_file_gets_a_pop_up_and_the_dropdown_goes_back(warm, checkpoints, 
         page.wait_for_timeout(3000)  # The page's own start-up sets the dropdown, in Neo from a preset.
         choose(page, DROPDOWN, checkpoints[1])
         wait_until(page, lambda: warm.option("sd_model_checkpoint").startswith(checkpoints[1]))
-        page.wait_for_function(selection_is, arg=checkpoints[1])
+        warm.draw()  # The dropdown ignores a choice until the switch before it has ended.
+        page.wait_for_timeout(2000)
         choose(page, DROPDOWN, bad_files[0])
         assert bad_files[0] in page.locator(".toast-body").first.inner_text()
         page.wait_for_function(selection_is, arg=checkpoints[1])

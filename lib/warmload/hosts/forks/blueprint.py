@@ -142,4 +142,5 @@ def _own_functions(module: nn.Module) -> set[str]:
 
 
 def _is_mapped(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not tensor.untyped_storage().resizable() and not tensor.is_pinned()
+    resizable = getattr(tensor.untyped_storage(), "resizable", None)  # Without it, the pages are copied on write.
+    return tensor.is_cpu and resizable is not None and not resizable() and not tensor.is_pinned()
