@@ -69,7 +69,7 @@ def test_the_copy_has_only_what_was_loaded_and_the_sources_true_hash(path, fast,
     (copy,) = copies(fast)
     assert differences(safetensors.torch.load_file(copy), TENSORS, torch.float16) == []
     metadata = safetensors.safe_open(copy, "pt").metadata()
-    assert (metadata["warmload.staged"], metadata["warmload.sha256"]) == ("1", hashlib.sha256(before).hexdigest())
+    assert (metadata["warmload.staged"], metadata["warmload.sha256"]) == ("2", hashlib.sha256(before).hexdigest())
     assert json.loads(metadata["warmload.source"])["path"] == str(path)
     assert (path.read_bytes(), leftovers(fast)) == (before, [])
 
@@ -317,7 +317,7 @@ def test_a_folder_that_is_unplugged_in_mid_read_costs_only_the_speed_up(path, fa
 def test_a_newer_versions_copy_is_left_alone(path, fast):
     load(path, fast)
     (copy,) = copies(fast)
-    copy.write_bytes(newer := copy.read_bytes().replace(b'"warmload.staged":"1"', b'"warmload.staged":"2"'))
+    copy.write_bytes(newer := copy.read_bytes().replace(b'"warmload.staged":"2"', b'"warmload.staged":"3"'))
     assert load(path, fast).source == "disk"
     Staging(fast, 0).refresh()
     assert copy.read_bytes() == newer

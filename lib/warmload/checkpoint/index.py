@@ -42,7 +42,9 @@ def read_index(index: FileIdentity) -> dict[str, str]:
     if index.size > MAX_INDEX_BYTES:
         raise CheckpointError(f"{name} is far too large to be an index of shards. Download it again.")
     with explaining_os_errors(index.path):
-        return parse_index(name, unless_stalled(index.path, index.path.read_bytes))
+        text = unless_stalled(index.path, index.path.read_bytes)
+    index.require_unchanged()  # Or another file's text would be remembered as this one's.
+    return parse_index(name, text)
 
 
 def parse_index(name: str, text: bytes) -> dict[str, str]:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +16,7 @@ from ..checkpoint.identity import FileIdentity
 from ..checkpoint.writing import encode_header
 from .checksums import DamagedCopyError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # It comes first, so that a copy is known for ours even when the rest is damaged.
 _MARK = re.compile(rb'\{"__metadata__":\{"warmload\.staged":"(\d{1,9})"')
@@ -25,17 +25,26 @@ _SUM_DIGITS = 16
 _SHA256_DIGITS = 64
 
 
+class Original(NamedTuple):
+    """What a copy records of the file that it stands for."""
+
+    path: Path
+    size: int
+    modified_ns: int
+    stamp: str | int  # Format 1 has a number, which says less.
+
+
 @dataclass(frozen=True)
 class Copy:
     file: FileIdentity
     tensors: dict[str, StoredTensor]
     sums: dict[str, int]
-    source: FileIdentity  # Without its shards.
+    source: Original
     source_header: Header  # So that a load need not wake the slow drive.
     sha256: str | None  # The source's. A sharded one has none.
 
     def stands_for(self, source: FileIdentity) -> bool:
-        return _identity(self.source) == _identity(source)
+        return self.source == _as_original(source)
 
     def serves(self, wanted: Wanted) -> bool:
         return can_serve(self.tensors, self.source_header, wanted)
@@ -65,7 +74,7 @@ def encode_copy_header(
     tensors = [[t.name, str(t.dtype).removeprefix("torch."), t.shape, t.start, t.end] for t in header.tensors.values()]
     metadata = {
         "warmload.staged": str(FORMAT_VERSION),
-        "warmload.source": json.dumps(_identity(source)),
+        "warmload.source": json.dumps(_as_original(source)._asdict(), default=str),
         "warmload.sha256": "" if source.shards else sha256.zfill(_SHA256_DIGITS),
         "warmload.header": json.dumps([tensors, header.metadata, header.data_start, header.trailing_bytes]),
         "warmload.sums": "".join(f"{sums.get(name, 0):0{_SUM_DIGITS}x}" for name in sorted(layout)),
@@ -83,6 +92,7 @@ def read_copy(path: Path) -> Copy:
         raise DamagedCopyError("Its header has changed.")
     try:
         source, sums = json.loads(metadata["warmload.source"]), metadata["warmload.sums"]
+        stamp_key = "generation" if metadata["warmload.staged"] == "1" else "stamp"
         return Copy(
             file,
             header.tensors,
@@ -90,7 +100,7 @@ def read_copy(path: Path) -> Copy:
                 name: int(sums[i * _SUM_DIGITS : (i + 1) * _SUM_DIGITS], 16)
                 for i, name in enumerate(sorted(header.tensors))
             },
-            FileIdentity(Path(source["path"]), source["size"], source["modified_ns"], source["generation"]),
+            Original(Path(source["path"]), source["size"], source["modified_ns"], source[stamp_key]),
             _decode_header(*json.loads(metadata["warmload.header"])),
             metadata["warmload.sha256"] or None,
         )
@@ -98,8 +108,8 @@ def read_copy(path: Path) -> Copy:
         raise DamagedCopyError("Its description of the original cannot be read.") from error
 
 
-def _identity(file: FileIdentity) -> dict[str, Any]:
-    return {"path": str(file.path), "size": file.size, "modified_ns": file.modified_ns, "generation": file.generation}
+def _as_original(file: FileIdentity) -> Original:
+    return Original(file.path, file.size, file.modified_ns, file.stamp)
 
 
 def _decode_header(rows: list[Any], metadata: dict[str, str], data_start: int, trailing_bytes: int) -> Header:

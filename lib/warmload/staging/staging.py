@@ -15,10 +15,11 @@ from ..loading.hashing import HashJob
 from ..storage import kinds
 from ..timing.activity import Activity
 from ..units import format_bytes
-from .copy import FORMAT_VERSION, Copy, read_copy, version_of
+from .copy import FORMAT_VERSION, Copy, Original, read_copy, version_of
 from .draft import Draft
 from .folder import Kept, NotStagedError, StagingFolder
 from .job import StageJob, Surroundings
+from .migration import migrated
 
 _SLOW_SPEED = 600e6  # Anything up to a SATA SSD.
 
@@ -46,7 +47,7 @@ class Staging:
         self.versions: dict[Path, tuple[int, int]] = {}  # Of each source that has a copy.
         self._disk_is_needed = disk_is_needed
         self._trimmed_to: int | None = None
-        self._sources: dict[Kept, FileIdentity | None] = {}
+        self._sources: dict[Kept, Original | None] = {}
         self._jobs: tuple[StageJob, ...] = ()
         self._lock = threading.Lock()
         self._around = Surroundings(self.folder, self._is_worthwhile, self._must_wait, threading.Lock(), self._on_end)
@@ -81,7 +82,7 @@ class Staging:
         known = self._sources
         self._sources = sources = {copy: known[copy] if copy in known else _source_of(copy) for copy in copies}
         self.versions = {
-            source.path: source.version
+            source.path: (source.size, source.modified_ns)
             for copy, source in sources.items()
             if source is not None and copy.path == self.folder.path_for(source.path)
         }
@@ -105,6 +106,11 @@ class Staging:
             return None
         if copy.stands_for(source):
             return copy
+        try:
+            if (current := migrated(copy, source)) is not None:
+                return current
+        except CheckpointError:  # Nothing is known against the copy, and the load will say what is wrong.
+            return None
         _remove(file)
         return None
 
@@ -166,7 +172,7 @@ def on_one_drive(source: Path, folder: Path) -> bool:
     return source.stat().st_dev == existing.stat().st_dev
 
 
-def _source_of(copy: Kept) -> FileIdentity | None:
+def _source_of(copy: Kept) -> Original | None:
     with suppress(CheckpointError):
         return read_copy(copy.path).source if copy.version <= FORMAT_VERSION else None
     return None

@@ -22,6 +22,7 @@ _SLOWEST_HARD_DISK = 40e6
 _NETWORK_TYPES = {"nfs", "nfs4", "cifs", "smb3", "smbfs", "afpfs", "webdav", "ceph", "lustre", "glusterfs", "wekafs"}
 _NETWORK_FUSE_TYPES = {"sshfs", "rclone", "s3fs", "gcsfuse", "juicefs", "mfs", "moosefs", "drive", "glusterfs"}
 _SHARED_FOLDER_TYPES = {"9p", "virtiofs", "vboxsf", "drvfs", "prl_fs"}
+_TYPES_WITHOUT_INODES = {"vfat", "msdos", "exfat", "fuseblk"}  # Their drivers make the numbers up.
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,34 @@ def storage_of(path: Path) -> Storage:
     if sys.platform == "win32":
         from .windows import has_seek_penalty, is_remote
 
-        real = real.replace("\\\\?\\UNC\\", "\\\\", 1)  # The long form of a share's path.
+        real = _short_form(real)
         if real.lower().startswith(("\\\\wsl$\\", "\\\\wsl.localhost\\")):
             return Storage(WSL, "a WSL folder read from Windows", sends_events=False)
         if is_remote(real):
             return Storage(NETWORK, "a network share", sends_events=False)
         return _local(has_seek_penalty(real))
-    mounts = [mount for mount in _mounts() if Path(real).is_relative_to(mount[0])]
-    _, file_system, options = max(reversed(mounts), key=lambda mount: len(mount[0]), default=("", "", ""))
-    return _by_file_system(file_system, options) or _local(_is_rotational(real))
+    return _by_file_system(*_mount_of(real)) or _local(_is_rotational(real))
+
+
+def keeps_inodes(real: str) -> bool:
+    """Whether a file below this real path has the same inode number at each lookup, and after a remount."""
+    if sys.platform == "win32":
+        from .windows import is_remote
+
+        return not is_remote(_short_form(real))
+    file_system, options = _mount_of(real)
+    return file_system not in _TYPES_WITHOUT_INODES and _by_file_system(file_system, options) is None
+
+
+def _short_form(real: str) -> str:
+    """Of a share's path on Windows."""
+    return real.replace("\\\\?\\UNC\\", "\\\\", 1)
+
+
+def _mount_of(real: str) -> tuple[str, str]:
+    """Its type and options."""
+    mounts = [mount for mount in _mounts() if f"{real}/".startswith(f"{mount[0].rstrip('/')}/")]
+    return max(reversed(mounts), key=lambda mount: len(mount[0]), default=("", "", ""))[1:]
 
 
 def _by_file_system(file_system: str, options: str) -> Storage | None:

@@ -1,4 +1,4 @@
-"""Asking Windows about a drive. Neither question needs an administrator."""
+"""Asking Windows about a drive or a file. No question needs an administrator."""
 
 import ctypes
 import os
@@ -9,7 +9,11 @@ assert sys.platform == "win32"
 
 _DRIVE_REMOTE = 4
 _SHARE_READ_WRITE = 0x3
+_SHARE_READ_WRITE_DELETE = 0x7
 _OPEN_EXISTING = 3
+_READ_ATTRIBUTES = 0x80
+_FILE_BASIC_INFO = 0
+_TICKS_BEFORE_1970 = 116_444_736_000_000_000  # Of 100 ns, since 1601.
 _QUERY_PROPERTY = 0x2D1400
 _SEEK_PENALTY_PROPERTY = 7
 
@@ -35,6 +39,19 @@ def has_seek_penalty(path: str) -> bool | None:
     finally:
         _kernel.CloseHandle(handle)
     return bool(answer[2] & 0xFF) if ok else None
+
+
+def change_time_ns(path: str) -> int:
+    """NTFS's ChangeTime, which `os.stat` leaves out. It is 0 where there is none, as on FAT."""
+    opened = _kernel.CreateFileW(path, _READ_ATTRIBUTES, _SHARE_READ_WRITE_DELETE, None, _OPEN_EXISTING, 0, None)
+    if (handle := wintypes.HANDLE(opened)).value == wintypes.HANDLE(-1).value:
+        return 0
+    answer = (ctypes.c_int64 * 5)()  # The times of creation, access, writing and change, and the attributes.
+    try:
+        ok = _kernel.GetFileInformationByHandleEx(handle, _FILE_BASIC_INFO, answer, ctypes.sizeof(answer))
+    finally:
+        _kernel.CloseHandle(handle)
+    return max(0, int(answer[3]) - _TICKS_BEFORE_1970) * 100 if ok else 0
 
 
 def _mount_point_of(path: str) -> str:
