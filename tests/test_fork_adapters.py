@@ -352,7 +352,7 @@ def test_a_text_encoder_in_shards_is_listed_and_draws_like_one_file(kind, models
         assert index in [file.path for file, _ in host.adapter.service.cache.contents()]
         assert host.switch(BARE, 1, warmload_enabled=False) == expected[0]
     files = sorted(index.parent.iterdir())
-    with start(kind, models, warmload=False) as host, pytest.raises(OSError, match="shards"):
+    with start(kind, models, warmload=False) as host, pytest.raises(ValueError, match="unrecognised"):
         host.switch(BARE, **chosen)
     assert sorted(index.parent.iterdir()) == files  # Without us, the host has found nothing to rename.
 

@@ -85,8 +85,8 @@ def start(kind, folder, *, warmload=True, device=None, prepare=lambda host: None
         patch.setattr(sys, "path", [*map(str, folders), *sys.path])
         try:
             for owner, name in ((torch, "load"), (safetensors.torch, "load_file")):
-                patch.setattr(owner, f"{name}_origin", getattr(owner, name), raising=False)
-                patch.setattr(owner, name, host.readers.renaming(getattr(owner, name)))
+                patch.setattr(owner, name, getattr(owner, name))  # So that it is put back.
+                host.module("modules_forge.patch_basic").build_loaded(owner, name)
             host.devices.device = device or host.devices.cpu
             host.shared.cmd_opts.embeddings_dir = str(folder / "embeddings")
             host.set(**_OPTIONS)

@@ -18,6 +18,7 @@ from ..forks.adapter import ForkAdapter
 from ..forks.design import Design
 from ..forks.overwrite import overwrite
 from ..forks.placeholders import Placeholders
+from ..forks.readers import read_explaining, uncovering_read_errors
 from ..forks.switch import Rehearsal, Switch
 from ..patches import Function, Wrapper
 from ..webui import settings
@@ -63,7 +64,7 @@ class ForgeAdapter(ForkAdapter):
         **LOADER_SEAMS,
         MEMORY_MANAGER: {"current_loaded_models": PRESENT, "unload_all_models": ""},
         "backend.patcher.base": {"ModelPatcher.forge_unpatch_model": "self, target_device"},
-        "backend.patcher.lora": {"LoraLoader.refresh": "self, lora_patches, ..."},
+        "backend.patcher.lora": {"LoraLoader.refresh": "self, lora_patches, offload_device, force_refresh"},
     }
 
     def __init__(self) -> None:
@@ -174,7 +175,7 @@ class ForgeAdapter(ForkAdapter):
             return original(sd, *args, **kwargs)
         if switch.reused is not None:
             return self._overwrite(switch)
-        with self._here.build.noting_options():
+        with self._here.build.noting_options(), uncovering_read_errors():
             model = original(sd, *args, **kwargs)
         self._here.build.adopt(model)
         return model
@@ -183,7 +184,7 @@ class ForgeAdapter(ForkAdapter):
         return overwrite(switch)
 
     def _load_torch_file(self, original: Function, ckpt: Any, *args: Any, **kwargs: Any) -> Any:
-        switch, host_reader = self._own_switch(), partial(original, ckpt, *args, **kwargs)
+        switch, host_reader = self._own_switch(), partial(read_explaining, original, ckpt, *args, **kwargs)
         if switch is None or ckpt not in switch.files or args or kwargs.keys() - {"return_metadata", "safe_load"}:
             return sharded.read(ckpt, **kwargs) if sharded.is_alias(ckpt) else host_reader()
         file = switch.files[ckpt]

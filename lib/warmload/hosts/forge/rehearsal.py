@@ -13,7 +13,8 @@ from modules import shared
 
 from ...checkpoint.contents import CHECKPOINT, OPTIONAL_PARTS, TEXT_ENCODER, UNKNOWN, identify
 from ...checkpoint.errors import CheckpointError
-from ..forks.design import Design, describe_config
+from ..forks.config import describe_config
+from ..forks.design import Design
 from ..forks.switch import Switch
 
 LOADER = "backend.loader"
@@ -28,11 +29,8 @@ def rehearse(switch: Switch) -> Design:
     parts, config = sys.modules[LOADER].split_state_dict(filename, additional_state_dicts=modules)
     _refuse_without(switch, _missing_parts(parts, config))
     yaml = Path(filename).with_suffix(".yaml")
-    traits = describe_config(config) | {
-        "prediction type": (config.model_type, config.ztsnr, yaml.read_bytes() if yaml.is_file() else None),
-        "list of embeddings": _embeddings(),
-    }
-    return Design(parts, traits)
+    prediction = (config.model_type, config.ztsnr, yaml.read_bytes() if yaml.is_file() else None)
+    return Design(parts, describe_config(config, prediction) | {"list of embeddings": _embeddings()})
 
 
 def require_some_modules(switch: Switch) -> None:

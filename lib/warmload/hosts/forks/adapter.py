@@ -19,8 +19,8 @@ from ..webui.adapter import WebUiAdapter
 from ..webui.hashes import Hashes
 from ..webui.seams import PRESENT, Seams
 from . import blueprint as blueprints
+from . import readers
 from .build import Build
-from .files import sparing_files
 from .switch import Rehearsal, Switch
 from .uploads import Uploads, weights_of
 
@@ -56,6 +56,8 @@ class ForkAdapter(WebUiAdapter):
     def _loader_wrappers(self) -> Iterable[Wrapper]: ...
 
     def _wrappers(self) -> Iterator[Wrapper]:
+        if self._has(readers.GUARD_SEAMS, "it may rename a file that it fails to read"):
+            readers.stop_renaming()
         if not self._has(_SHARED_SEAMS, "it loads by itself") or not self._has(self.READ_SEAMS, "it loads by itself"):
             return
         can_reuse = self._has(self.REUSE_SEAMS, "files are read fast and kept warm, but each model is built anew")
@@ -92,7 +94,7 @@ class ForkAdapter(WebUiAdapter):
             switch = self._here.switch = Switch(info, recorder, self.service, self._hashes)
             self._here.build = Build(switch)
             try:
-                with sparing_files(), self._hashes.deferred(), _no_automatic_collections():
+                with self._hashes.deferred(), _no_automatic_collections():
                     yield switch
             finally:
                 del self._here.switch, self._here.build

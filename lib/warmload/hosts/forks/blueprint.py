@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ...checkpoint.identity import FileIdentity
 from ...loading.slots import Slot, slots_of
 from ..webui.structure import Structure
+from .casts import BuiltDtypes
 from .design import Design, Part, Weight, is_unused
 from .loras import complete_unload, require_known_fields, undo_patches
 from .samples import Samples
@@ -35,6 +36,7 @@ class Blueprint:
         self._modules = {name: modules[name] for name in design.parts}
         self._dtypes = {name: _check(modules[name], part, samples) for name, part in design.parts.items()}
         self._structures = {name: Structure(module) for name, module in self._modules.items()}
+        self._built_dtypes = {name: _built_dtypes(modules[name], part) for name, part in design.parts.items()}
         self._traits = design.traits
         self._options = options
         self.sources: dict[str, FileIdentity] = {}  # The parts that came from a file of their own.
@@ -55,16 +57,22 @@ class Blueprint:
 
     def obstacle(self, design: Design) -> str | None:
         """Why overwriting would not give what a new build gives, if so. It follows "because"."""
-        for trait, value in design.traits.items():
-            if self._traits.get(trait) != value:
+        for trait in design.traits | self._traits:
+            if self._traits.get(trait) != design.traits.get(trait):
                 return f"the {trait} differs from the previous one's"
         for name, value in self._options.items():
             if getattr(shared.opts, name, None) != value:
                 return f"the setting {name} has changed"
         is_wrapped = not _own_functions(self._sampler) <= self._sampler_functions  # As by Neo's torch.compile.
         if is_wrapped or any(self._structures[n].is_altered(m, by_forwards_too=True) for n, m in self._modules.items()):
-            return "an extension has changed the previous one"
+            return "a patch or an extension has changed the previous one"
+        if not all(dtypes.can_be_restored() for dtypes in self._built_dtypes.values()):
+            return "an extension has changed the previous one's precision"
         return None
+
+    def holds(self, part: str, file: FileIdentity) -> bool:
+        """Whether a part is still as it was written from that file."""
+        return self.sources.get(part) == file and self._built_dtypes[part].are_intact()
 
     def renew(self, model: Any, parts: Mapping[str, Part]) -> list[tuple[Weight, Tensor]]:
         """Makes the model as good as new. Returns each weight of `parts` with the tensor that must get it."""
@@ -128,6 +136,10 @@ def _check(module: nn.Module, part: Part, samples: Samples) -> dict[str, torch.d
     if extra := [key for key in part if key not in dtypes and not key.endswith((".weight", ".bias"))]:
         raise NotReusableError(f"it is quantised or has extra data ({extra[0]})")
     return dtypes
+
+
+def _built_dtypes(module: nn.Module, part: Part) -> BuiltDtypes:
+    return BuiltDtypes(module, {id(slot.tensor) for key, slot in _keyed_slots(module, part) if key is not None})
 
 
 def _keyed_slots(module: nn.Module, part: Part) -> Iterator[tuple[str | None, Slot]]:

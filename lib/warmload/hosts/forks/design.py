@@ -60,14 +60,6 @@ def is_unused(key: str) -> bool:
     return key.endswith(_UNUSED_ENDINGS) or key.startswith(_UNUSED_BEGINNINGS)
 
 
-def describe_config(config: Any) -> dict[str, object]:
-    """Every fork guesses a config object with these fields."""
-    return {
-        "architecture": (type(config), dict(config.unet_config), type(config.latent_format)),
-        "noise schedule": dict(config.sampling_settings),
-    }
-
-
 def _weight(value: Any) -> Weight:
     if isinstance(value, Placeholder):
         if value.values_read is None:

@@ -2,14 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import Tensor
 
 from ...cache.system import measure_memory
@@ -23,7 +19,6 @@ from ...loading.hashing import HashJob
 from ...manager.service import Service
 from ...reading import read_ahead
 from ...timing.recorder import Recorder
-from ..patches import Function, wrapped
 from ..webui.pickles import read_pickle
 from .sharded import identity_of
 
@@ -124,20 +119,6 @@ def set_budget(
                 room -= file.nbytes
             else:
                 file.load.take_only_free_room()
-
-
-@contextmanager
-def sparing_files() -> Iterator[None]:
-    """After any error in these two readers, the forks rename each file that was named by a `str`."""
-
-    def by_path(original: Function, *args: Any, **kwargs: Any) -> Any:
-        return original(*(Path(first) if isinstance(first, str) else first for first in args[:1]), *args[1:], **kwargs)
-
-    with ExitStack() as stack:
-        for owner, name in ((torch, "load"), (safetensors.torch, "load_file")):
-            if hasattr(owner, f"{name}_origin"):
-                stack.enter_context(wrapped(owner, name, by_path))
-        yield
 
 
 @lru_cache(maxsize=8)  # The host's parser takes seconds over a text encoder's vocabulary.

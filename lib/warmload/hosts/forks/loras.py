@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 _MEMORY_MANAGERS = ("backend.memory_management", "ldm_patched.modules.model_management")  # Extensions may bring either.
-_FORGE_FIELDS = attrgetter("lora_loader.backup", "lora_loader.refresh", "current_device")
+_FORGE_FIELDS = attrgetter("lora_loader.backup", "lora_loader.online_backup", "current_device")
 _COMFY_FIELDS = attrgetter(
     *("backup", "patches", "patches_uuid", "load_device", "offload_device"),
     *("model.model_lowvram", "model.current_weight_patches_uuid", "model.model_loaded_weight_memory"),
@@ -46,8 +46,10 @@ def _undo_forge_patches(patcher: Any, overwritten: Collection[int]) -> None:
         loaded.model.forge_unpatch_model()  # Replaced objects, of which each clone has its own backup.
         # Forge forgets a clone that nothing else holds, and could then never move its weights out of VRAM.
         patcher.current_device, loaded.model = loaded.model.current_device, patcher
-    _drop(patcher.lora_loader.backup, patcher.model, overwritten)
-    patcher.lora_loader.refresh({})
+    loader = patcher.lora_loader
+    _drop(loader.backup, patcher.model, overwritten)
+    # After a LoRA that failed half way, Forge believes that none is merged.
+    loader.refresh({}, force_refresh=bool(loader.backup or loader.online_backup))
 
 
 def _undo_comfy_patches(patcher: Any, overwritten: Collection[int]) -> None:

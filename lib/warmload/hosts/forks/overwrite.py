@@ -21,7 +21,7 @@ def overwrite(switch: Switch) -> Any:
     set_budget(switch.service, list(switch.files.values()), weights_of(model))
     # A module that stays chosen is left as it is. The checkpoint is not, since extensions write into that.
     sources = switch.module_sources(design)
-    kept = {name for name, file in sources.items() if blueprint.sources.get(name) == file}
+    kept = {name for name, file in sources.items() if blueprint.holds(name, file)}
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()  # The card may still be reading weights that lie in RAM.
     written = blueprint.renew(model, {name: part for name, part in design.parts.items() if name not in kept})

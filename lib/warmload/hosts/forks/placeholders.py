@@ -35,6 +35,7 @@ class Placeholders:
 
     def __init__(self) -> None:
         self.reads = 0
+        self.failure: Exception | None = None  # A host may swallow it, and decide as if the tensor were not there.
 
     def of(self, file: ModelFile) -> dict[str, Tensor]:
         if file.load is None:
@@ -44,9 +45,13 @@ class Placeholders:
 
     def read(self, origin: Origin, shape: torch.Size) -> Tensor:
         self.reads += 1
-        if self.reads > _MAX_READS or origin.file.load is None:
-            raise NeedsValuesError
-        return origin.file.load.peek(origin.name).view(-1)[origin.first_element :][: shape.numel()].view(shape)
+        try:
+            if self.reads > _MAX_READS or origin.file.load is None:
+                raise NeedsValuesError
+            return origin.file.load.peek(origin.name).view(-1)[origin.first_element :][: shape.numel()].view(shape)
+        except Exception as error:
+            self.failure = error
+            raise
 
 
 class Placeholder(Tensor):

@@ -87,7 +87,10 @@ class Switch:
     def _rehearse(self, rehearsal: Rehearsal, *, is_trusted: bool = False) -> None:
         self.placeholders = placeholders = Placeholders()
         try:
-            self.design = rehearsal(self, placeholders)
+            design = rehearsal(self, placeholders)
+            if placeholders.failure is not None:
+                raise placeholders.failure
+            self.design = design
         except CheckpointError:
             raise
         except NeedsValuesError:

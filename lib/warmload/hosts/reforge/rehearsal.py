@@ -9,7 +9,8 @@ from torch import nn
 from ...checkpoint.contents import CHECKPOINT, TEXT_ENCODER, UNKNOWN
 from ...checkpoint.errors import CheckpointError
 from ..forks.blueprint import NotReusableError
-from ..forks.design import Design, describe_config
+from ..forks.config import describe_config
+from ..forks.design import Design
 from ..forks.placeholders import Placeholders
 from ..forks.switch import Switch
 from . import encoders
@@ -53,7 +54,6 @@ def rehearse(switch: Switch, placeholders: Placeholders) -> Design:
         weight_dtype=utils.weight_dtype(tensors, prefix),
     )
     prediction = (config.model_type(tensors, prefix), "ztsnr" in tensors)
-    traits = describe_config(config) | {"prediction type": prediction, "config": yaml, "storage precision": precision}
 
     def take(*prefixes: str) -> Any:
         return utils.state_dict_prefix_replace(tensors, dict.fromkeys(prefixes, ""), filter_keys=True)
@@ -63,12 +63,13 @@ def rehearse(switch: Switch, placeholders: Placeholders) -> Design:
         encoder_tensors = encoders.among_blanks(encoder_file, placeholders.of(encoder_file))
         encoder_prefix = model_detection.unet_prefix_from_state_dict(encoder_tensors)
         encoder_config = model_detection.model_config_from_unet(encoder_tensors, encoder_prefix)
-    traits["kind of text encoder"] = type(encoder_config)
     parts = {
         "unet": config.process_unet_state_dict(take(prefix)),
         "vae": config.process_vae_state_dict(take(*config.vae_key_prefix)),
         "clip": encoder_config.process_clip_state_dict(encoder_tensors),
     }
+    traits = describe_config(config, prediction) | {"config": yaml, "storage precision": precision}
+    traits["kind of text encoder"] = describe_config(encoder_config, None)
     return Design(parts, traits)
 
 

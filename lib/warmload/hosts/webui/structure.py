@@ -1,24 +1,34 @@
-"""Noticing that an extension has changed a model's layers, which a new model would not show."""
+"""Noticing that an extension or a patch has changed a model's layers, which a new model would not show."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
-from torch import nn
+from torch import Size, nn
 
-_HARMLESS_HOOK_PACKAGES = ("modules", "tomesd")
+_WEB_UI = "modules"
+_TOKEN_MERGING = "tomesd"  # A1111 applies and removes it by itself.
 
 
 class Structure:
-    """Where the parameters live, and the foreign hooks. Neither changes when A1111 hijacks the model."""
+    """The layers and their types, the parameters' shapes, and foreign hooks. A1111's hijack changes none of them."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._places: set[tuple[int, str]] = set()
+        self._layers: dict[int, type] = {}
+        self._parameters: dict[tuple[int, str], tuple[Size, bool]] = {}
         self._hooks: set[int] = set()
         self._forwards: set[int] = set()
-        for module in _all_modules(model):
-            self._places.update((id(module), name) for name, held in module._parameters.items() if held is not None)
+        for module in all_modules(model):
+            own_type: type = type(module)
+            kind, may_be_wrapper = _classify(own_type)
+            if module._parameters or not may_be_wrapper:
+                self._layers[id(module)] = kind
+            for name, held in module._parameters.items():
+                if held is not None:
+                    is_packed = hasattr(type(held), "__tensor_flatten__")  # Quantised, under its former dtype.
+                    self._parameters[id(module), name] = (held.shape, is_packed)
             for table in (module._forward_pre_hooks, module._forward_hooks):
                 for key, hook in table.items():
-                    if str(getattr(hook, "__module__", "")).partition(".")[0] not in _HARMLESS_HOOK_PACKAGES:
+                    if _package_of(hook) not in (_WEB_UI, _TOKEN_MERGING):
                         self._hooks.add(key)
             if "forward" in vars(module) and getattr(module.forward, "__func__", None) is not type(module).forward:
                 self._forwards.add(id(module))
@@ -26,14 +36,29 @@ class Structure:
     def is_altered(self, model: nn.Module, *, by_forwards_too: bool = False) -> bool:
         """A replaced `forward` counts only in a host whose own switch would discard it."""
         now = Structure(model)
-        has_new_forwards = by_forwards_too and not now._forwards <= self._forwards
-        return now._places != self._places or not now._hooks <= self._hooks or has_new_forwards
+        return (
+            now._layers != self._layers
+            or now._parameters != self._parameters
+            or not now._hooks <= self._hooks
+            or (by_forwards_too and not now._forwards <= self._forwards)
+        )
 
 
-def _all_modules(model: nn.Module) -> Iterator[nn.Module]:
+def all_modules(model: nn.Module) -> Iterator[nn.Module]:
     """`model.modules()` at a fraction of the cost, which matters in a switch of a tenth of a second."""
     waiting = [model]
     while waiting:
         module = waiting.pop()
         yield module
         waiting += [child for child in module._modules.values() if child is not None]
+
+
+@lru_cache(maxsize=256)
+def _classify(kind: type) -> tuple[type, bool]:
+    """A layer's type beneath token merging, and whether it may be one of the wrappers that the hijack inserts."""
+    kind = next(base for base in kind.__mro__ if _package_of(base) != _TOKEN_MERGING)
+    return kind, kind is nn.Module or _package_of(kind) == _WEB_UI
+
+
+def _package_of(thing: object) -> str:
+    return str(getattr(thing, "__module__", "")).partition(".")[0]

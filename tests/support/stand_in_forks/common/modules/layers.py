@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from contextlib import suppress
 from types import SimpleNamespace
 
 import torch
@@ -12,12 +13,18 @@ from torch import nn
 from warmload.loading.slots import slots_of
 
 UNET, VAE, CLIP = "model.diffusion_model.", "first_stage_model.", "cond_stage_model."
+WIDENING = "widening"  # In place of a strength: a patch that changes a shape, as IC-Light's does.
 built = []
 
 
 class Layer(nn.Module):
     def adopt(self, tensor, dtype):
         self.weight = nn.Parameter(tensor.to(dtype), requires_grad=False)
+
+
+class Embedding(Layer, nn.Embedding):
+    def __init__(self):
+        nn.Module.__init__(self)
 
 
 class Wrapper(nn.Module):
@@ -32,7 +39,7 @@ def build(name, state_dict, dtype=torch.float16):
     module = nn.Module()
     for key, tensor in state_dict.items():
         if key.endswith(".weight"):
-            module.add_module(key.removesuffix(".weight"), layer := Layer())
+            module.add_module(key.removesuffix(".weight"), layer := Embedding() if "embedding" in key else Layer())
             layer.adopt(tensor * 2 if shared.opts.doubles_weights else tensor, dtype)
     return module
 
@@ -43,6 +50,9 @@ class Config:
     def __init__(self, state_dict):
         self.unet_config = {"width": state_dict[f"{UNET}to_k.weight"].shape[1]}
         self.sampling_settings = {}
+        if "tested" in state_dict:  # As Neo tests Z-Image for fp16.
+            with suppress(Exception):
+                self.allows_fp16 = state_dict["tested"].sum().item() > 0
 
     def model_type(self, state_dict, prefix=""):
         return "v" if "v_pred" in state_dict else "epsilon"
@@ -105,7 +115,8 @@ def merge(model, key, strength):
     """Returns the weight that it replaced."""
     layer = model.get_submodule(key.removesuffix(".weight"))
     before = layer.weight
-    layer.weight = nn.Parameter((before.cpu() + strength).to(before.device), requires_grad=False)
+    after = torch.cat([before.cpu()] * 2, dim=1) if strength == WIDENING else before.cpu() + strength
+    layer.weight = nn.Parameter(after.to(before.device), requires_grad=False)
     return nn.Parameter(before.cpu(), requires_grad=False)
 
 

@@ -1,6 +1,5 @@
-"""The forks' reader, which renames a file after any error."""
+"""The forks' reader."""
 
-import os
 from pathlib import Path
 
 import safetensors
@@ -8,18 +7,6 @@ import safetensors.torch
 import torch
 
 files_read = []
-
-
-def renaming(read):
-    def guarded(path, *args, **kwargs):
-        try:
-            return read(path, *args, **kwargs)
-        except Exception:
-            if isinstance(path, str):
-                os.replace(path, f"{path}.corrupted")
-            raise
-
-    return guarded
 
 
 def read(path, return_metadata=False):

@@ -25,7 +25,10 @@ def load_huggingface_component(guess, component_name, state_dict):
 
 @torch.inference_mode()
 def forge_loader(sd, additional_state_dicts=None):
-    state_dicts, guess = split_state_dict(sd, additional_state_dicts)
+    try:
+        state_dicts, guess = split_state_dict(sd, additional_state_dicts)
+    except Exception:
+        raise ValueError("unrecognised") from None
     dynamic_args.kontext = "kontext" in str(sd).lower()
     components = [load_huggingface_component(guess, name, state_dict) for name, state_dict in state_dicts.items()]
     return layers.Engine(ModelPatcher, guess.model_type, *components)

@@ -3,10 +3,10 @@ from modules import devices, layers
 
 class LoraLoader:
     def __init__(self, model):
-        self.model, self.backup, self.loaded = model, {}, {}
+        self.model, self.backup, self.online_backup, self.loaded = model, {}, [], {}
 
-    def refresh(self, lora_patches):
-        if lora_patches != self.loaded:
+    def refresh(self, lora_patches, offload_device=None, force_refresh=False):
+        if lora_patches != self.loaded or force_refresh:
             layers.restore(self.model, self.backup)
             layers.move(self.model, devices.device)
             self.backup = {key: layers.merge(self.model, key, strength) for key, strength in lora_patches.items()}
