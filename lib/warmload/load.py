@@ -45,8 +45,6 @@ class Load:
         self._cache = cache
         self._may_evict = True
         self._has_peeked = False
-        if self.header.trailing_bytes:
-            recorder.note(f"{format_bytes(self.header.trailing_bytes)} after the last tensor were ignored.")
         recorder.mark("Check the header")
 
     def fill(self, destinations: Destinations, keep: Collection[str] = ()) -> None:

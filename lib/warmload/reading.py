@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 
+from .checkpoint.errors import ReadStoppedError
 from .checkpoint.header import Header, StoredTensor
 from .checkpoint.identity import FileIdentity
 from .loading.devices import make_writer
@@ -59,6 +60,9 @@ def read_original(
             stage_job.start(stream.reading, spans)
         try:
             run_stream(recorder, READ_ORIGINAL, READ, stream, overlapping)
+        except ReadStoppedError:
+            source.require_no_holes()  # The cache keeps what has arrived, and no later read sees it.
+            raise
         finally:
             recorder.bytes_read += stream.reading.bytes
     source.require_one_version([piece.tensor for span in spans for piece in span.pieces])
@@ -74,7 +78,12 @@ def read_staged(
     with closing(FileSource(copy.file, spans[-1].end if spans else 0)) as source:
         # The check comes first, so that the cache never has the whole of a damaged tensor.
         stream = Stream(source, spans, transfer, {"Check the copy": Checker(stored, copy.sums), **taps})
-        run_stream(recorder, READ_STAGED, READ, stream, _activities(stream))
+        try:
+            run_stream(recorder, READ_STAGED, READ, stream, _activities(stream))
+        except ReadStoppedError:
+            source.require_no_holes()
+            raise
+    source.require_no_holes()  # An earlier version copied them from the original.
     recorder.bytes_read += stream.reading.bytes
     recorder.staged_bytes += stream.reading.bytes
     witness_read(recorder.evidence, stream.reading, source)

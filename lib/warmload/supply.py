@@ -11,6 +11,7 @@ from .checkpoint.contents import EMA_PREFIX
 from .checkpoint.errors import CheckpointError
 from .checkpoint.header import Header
 from .checkpoint.identity import FileIdentity
+from .checkpoint.integrity import require_no_holes_in_tensors, require_no_known_damage
 from .checkpoint.shards import header_of
 from .checkpoint.stalls import StalledError
 from .loading.devices import make_writer
@@ -86,6 +87,7 @@ class Supply:
             return
         with closing(FileSource(self._file, stored.end, allow_direct=False)) as source:
             Stream(source, plan_spans([stored]), transfer).run()
+        source.require_no_holes()
 
     def tensors_in_ram(self, names: Sequence[str]) -> dict[str, Tensor]:
         """Real tensors as stored, for a host that must see values first. `fill` reuses them."""
@@ -110,7 +112,8 @@ class Supply:
         read_ahead(self._file, self._recorder, self._unfed_hash_job())
 
     def _read_header(self) -> Header:
-        if self.copy is not None:
+        require_no_known_damage(self._file)
+        if self.copy is not None and not self.copy.source_header.trailing_bytes:  # Those need a look at the original.
             return self.copy.source_header
         if self._reader is None:
             return header_of(self._file)
@@ -122,6 +125,7 @@ class Supply:
         with self._first_read.working(size):
             tensors = reader()
         self._file.require_unchanged()
+        require_no_holes_in_tensors(self._file, tensors)
         self._recorder.bytes_read += size
         self._recorder.mark("Read the file with the web UI's own reader", size, kind=READ)
         return tensors

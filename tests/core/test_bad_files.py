@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from support.files import noise, write, write_raw, write_shards
+from support.files import noise, write_raw
 
 import warmload
 from warmload import CheckpointError, load_file
@@ -18,23 +18,12 @@ from warmload.checkpoint.contents import identify, refuse_add_ons
 from warmload.checkpoint.header import MAX_TENSORS
 from warmload.checkpoint.packed import require_plausible
 
-UNET = {f"model.diffusion_model.{index}": noise(1000, 1024, seed=index) for index in range(6)}
 MARKER = b'{"dtype":"F16","shape":[0],"data_offsets":[0,0]}'
 
 
 def pickled():
     torch.save({"a": noise(99)}, stream := io.BytesIO())
     return stream.getvalue()
-
-
-@pytest.mark.parametrize("is_sharded", [False, True])
-def test_a_preallocated_download_is_refused(tmp_path, is_sharded):
-    model = write_shards(tmp_path, UNET, count=2) if is_sharded else write(tmp_path / "a.safetensors", UNET)
-    path = min(tmp_path.glob("*.safetensors"))
-    path.write_bytes(content := path.read_bytes()[:1_000_000].ljust(path.stat().st_size, b"\0"))
-    with pytest.raises(CheckpointError, match=f"{path.name} ends in zeros, as an unfinished download does"):
-        load_file(model)
-    assert path.read_bytes() == content
 
 
 @pytest.mark.parametrize(

@@ -87,11 +87,11 @@ def test_very_large_metadata(tmp_path):
     require_exact(write(tmp_path / "a.safetensors", SMALL, metadata=metadata), SMALL, tmp_path)
 
 
-def test_bytes_after_the_last_tensor_get_a_note(tmp_path):
+@pytest.mark.parametrize("trailer", [bytes(5000), b"\n", b"\r\n"], ids=["zeros", "LF", "CRLF"])
+def test_padding_after_the_last_tensor(tmp_path, trailer):
     with (path := write(tmp_path / "a.safetensors", SMALL)).open("ab") as file:
-        file.write(b"x" * 5000)
+        file.write(trailer)
     require_exact(path, SMALL, tmp_path)
-    assert "5 kB after the last tensor were ignored." in load_into(module_for(SMALL), path).notes
 
 
 def test_zeros_that_are_weights(tmp_path):

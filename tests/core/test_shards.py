@@ -168,3 +168,25 @@ def test_a_folder_must_say_which_model_is_meant(tmp_path):
     write_shards(tmp_path, SMALL).unlink()
     with pytest.raises(CheckpointError, match=r"shards, but not their \.safetensors\.index\.json"):
         load_file(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("stem", "whole"), [("model", "model"), ("model", "diffusion_pytorch_model"), ("model", "newer"), ("old", "newer")]
+)
+def test_a_whole_model_beside_shards_is_ambiguous(tmp_path, stem, whole):
+    index = write_shards(tmp_path, SMALL, stem=stem)
+    write(tmp_path / f"{whole}.safetensors", newer := {"a": noise(3, seed=9)})
+    with pytest.raises(CheckpointError, match="several models") as refusal:
+        load_file(tmp_path)
+    assert {index.name, f"{whole}.safetensors"} <= set(str(refusal.value).replace(". ", " ").replace(",", "").split())
+    assert differences(load_file(tmp_path / f"{whole}.safetensors"), newer) == []
+
+
+def test_a_variant_or_an_index_without_shards_is_no_second_model(tmp_path):
+    write_shards(tmp_path, SMALL)
+    (variant := tmp_path / "model.fp16.safetensors").write_bytes(b"")
+    assert differences(load_file(tmp_path), SMALL) == []
+    for path in (variant, *tmp_path.glob("*-of-*")):
+        path.unlink()
+    write(tmp_path / "model.safetensors", newer := {"a": noise(3, seed=9)})
+    assert differences(load_file(tmp_path), newer) == []

@@ -12,13 +12,13 @@ import torch
 
 from support.waiting import wait_until
 from warmload.cache.entry import Entry
-from warmload.checkpoint import header, stalls, unfilled
+from warmload.checkpoint import header, integrity, stalls
 from warmload.loading import buffers, sources, transfer
 from warmload.storage.kinds import NETWORK, Storage
 
 STAGES = {  # The function, and which of its calls.
     "header": (header, "_read_text", 1),
-    "last tensor": (unfilled, "_read_before", 1),
+    "last tensor": (integrity, "_read_range", 1),
     "prepare": (transfer.Transfer, "__init__", 1),
     "buffer": (transfer.Transfer, "new_buffer", 1),
     "first read": (sources, "read_at", 1),

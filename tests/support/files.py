@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 
 import torch
 from torch import nn
@@ -64,6 +65,25 @@ def write_rank(folder, rank, slices, part=1, parts=1):
     path = folder / f"shard-{rank:05}-model-{part:05}-of-{parts:05}.safetensors"
     metadata = {"DCP_SHARDING_INFO": offsets, "DCP_VERSION": "1.0", "format": "pt"}
     return write(path, {name: tensor for name, (tensor, _) in slices.items()}, metadata=metadata)
+
+
+def gguf_text(text):
+    return struct.pack("<Q", len(text)) + text
+
+
+def write_gguf(path, tensors, keys=()):
+    """Each tensor is the number of its type, its shape and its bytes. Each key is its name, type and value's bytes."""
+    header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys))
+    header += b"".join(gguf_text(name) + struct.pack("<I", kind) + value for name, kind, value in keys)
+    data = bytearray()
+    for name, (kind, shape, raw) in tensors.items():
+        data += bytes(-len(data) % 32)
+        header += gguf_text(name.encode()) + struct.pack(
+            f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, len(data)
+        )
+        data += raw
+    path.write_bytes(header + bytes(-len(header) % 32) + data)
+    return path
 
 
 def replace_with_older(path, tensors):

@@ -22,6 +22,10 @@ class IncompleteError(CheckpointError):
     """The file looks as a download in progress does."""
 
 
+class BrokenDownloadError(IncompleteError):
+    """The header is sound, but the weights are shifted or have a hole."""
+
+
 class ReadStoppedError(Exception):
     """A read in the background was told to stop. What it has read so far is sound."""
 

@@ -4,11 +4,19 @@ import zipfile
 from pathlib import Path
 
 from .errors import CheckpointError, IncompleteError, cut_short, explaining_os_errors
-from .foreign import GGUF_START, SNIFF_BYTES, ZIP_START, describe_foreign, format_of, is_gguf
+from .foreign import SNIFF_BYTES, ZIP_START, describe_foreign, format_of, is_gguf
+from .identity import FileIdentity
+from .integrity import checked_header, require_no_known_damage
 from .stalls import unless_stalled
 
 
 def require_plausible(path: Path) -> None:
+    file = FileIdentity.of(path)
+    if is_gguf(path.name):
+        checked_header(file)
+        return
+    require_no_known_damage(file)
+
     def look() -> tuple[bytes, bool]:
         with path.open("rb") as stream:
             start = stream.read(SNIFF_BYTES)
@@ -16,14 +24,7 @@ def require_plausible(path: Path) -> None:
 
     with explaining_os_errors(path):
         start, lacks_its_end = unless_stalled(path, look)
-    if is_gguf(path.name):
-        if not start.startswith(GGUF_START):
-            raise _foreign(path, start, "GGUF")
-    elif lacks_its_end:
+    if lacks_its_end:
         raise cut_short(path, "its end is missing")
-    elif format_of(start) not in (None, ".ckpt"):  # The oldest .ckpt files have no signature.
-        raise _foreign(path, start, ".ckpt")
-
-
-def _foreign(path: Path, start: bytes, expected: str) -> CheckpointError:
-    return (CheckpointError if any(start) else IncompleteError)(f"{path.name} {describe_foreign(start, expected)}")
+    if format_of(start) not in (None, ".ckpt"):  # The oldest .ckpt files have no signature.
+        raise (CheckpointError if any(start) else IncompleteError)(f"{path.name} {describe_foreign(start, '.ckpt')}")

@@ -1,21 +1,23 @@
 """A model in several files, presented as one."""
 
 import os
+import re
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePath
 
 from .errors import CheckpointError, IncompleteError, explaining_os_errors, quoted
 from .foreign import is_safetensors
-from .header import Header, StoredTensor, read_header
+from .header import Header, StoredTensor
 from .identity import SHARD_STRIDE, FileIdentity, PathLike
 from .index import RANK_FILE, is_index, is_one_of_several_shards, read_index, shards_in, stem_of_index
+from .integrity import checked_header
 from .stalls import unless_stalled
-from .unfilled import require_filled
 
 USUAL_NAMES = tuple(
     f"{stem}.safetensors{ending}" for stem in ("model", "diffusion_pytorch_model") for ending in (".index.json", "")
 )
+_VARIANT = re.compile(r"(model|diffusion_pytorch_model)\.\w+\.safetensors")  # Such as fp16.
 _HEADERS_AT_ONCE = 8  # Each costs a network volume several round trips.
 _NAMED_IN_A_MESSAGE = 3
 _ONE_VERSION = "Download the index and all its shards from one version of the model."
@@ -44,15 +46,21 @@ def is_parsed_by_us(file_name: str) -> bool:
 
 
 def choose_model(folder_name: str, file_names: Collection[str]) -> str:
-    """The file that stands for a folder."""
+    """The file that stands for a folder. Saving a model anew leaves its other form behind, so neither is preferred."""
     indexes = [name for name in file_names if is_index(name)]
     files = [name for name in file_names if is_safetensors(name)]
     shards = list(filter(is_one_of_several_shards, files))
-    candidates = [name for name in USUAL_NAMES if name in file_names][:1] or indexes or files
-    if shards and candidates is files:
+    whole = [name for name in files if name not in shards]
+    usual = [name for name in USUAL_NAMES if name in file_names]
+    if shards and not usual and not indexes:
         if any(map(RANK_FILE.fullmatch, shards)):
             raise CheckpointError(f"{folder_name} holds slices from several ranks. Merge them with `warmload convert`.")
         raise CheckpointError(f"{folder_name} has shards, but not their .safetensors.index.json. Download that too.")
+    candidates = usual or indexes or whole
+    if shards and any(map(is_index, candidates)):
+        candidates += [name for name in whole if name not in candidates and not _VARIANT.fullmatch(name)]
+    elif len(files) == 1 and files[0] in candidates:  # Its index lists only that file, or has outlived its shards.
+        candidates = files
     if not candidates:
         raise CheckpointError(f"{folder_name} is a folder with no safetensors file or index. Choose a model's file.")
     if len(candidates) > 1:
@@ -72,9 +80,7 @@ def merged_stem(relative: PurePath) -> str:
 
 def header_of(model: FileIdentity) -> Header:
     """That of a sharded model counts its offsets across all the shards."""
-    header = _header_of_shards(model) if model.shards else read_header(model)
-    require_filled(model, header)
-    return header
+    return _header_of_shards(model) if model.shards else checked_header(model)
 
 
 def _header_of_shards(model: FileIdentity) -> Header:
@@ -97,7 +103,7 @@ def _header_of_shards(model: FileIdentity) -> Header:
 
 def headers_of_shards(shards: Sequence[FileIdentity]) -> list[Header]:
     def read(number: int) -> Header:
-        header, base = read_header(shards[number]), number * SHARD_STRIDE
+        header, base = checked_header(shards[number]), number * SHARD_STRIDE
         moved = {name: t._replace(start=base + t.start, end=base + t.end) for name, t in header.tensors.items()}
         return Header(moved, header.metadata, base + header.data_start, header.trailing_bytes)
 

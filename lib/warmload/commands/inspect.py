@@ -59,7 +59,7 @@ def _lines(facts: dict[str, Any]) -> list[str]:
     if facts["ema_bytes"]:
         lines.append(f"  {format_bytes(facts['ema_bytes'])} are EMA weights, which a switch does not read.")
     if facts["trailing_bytes"]:
-        lines.append(f"  {format_bytes(facts['trailing_bytes'])} follow the last tensor.")
+        lines.append(f"  {format_bytes(facts['trailing_bytes'])} of padding follow the last tensor.")
     for name, value in facts["metadata"].items():
         lines.append(f"  {name}: {value[:_SHOWN_METADATA_LETTERS]}{'...' * (len(value) > _SHOWN_METADATA_LETTERS)}")
     return lines

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ..checkpoint.errors import CheckpointError, explaining_os_errors
 from ..checkpoint.identity import FileIdentity
+from ..checkpoint.integrity import require_no_holes
 from ..checkpoint.stalls import if_prompt, unless_stalled
+from ..checkpoint.zeros import ZeroScanner
 from ..timing.activity import Activity
 from ..units import MIB
 from .files import open_for_reading, read_at
@@ -94,7 +96,7 @@ class HashJob:
         self._thread.join(_SECONDS_TO_STOP)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """True once the job has ended. `sha256` stays None if the file changed or could not be read."""
+        """True once the job has ended. `sha256` stays None if the file changed, is broken or is unreadable."""
         self._thread.join(timeout)
         return not self._thread.is_alive()
 
@@ -126,7 +128,7 @@ class HashJob:
         if self._position == self.file.size or self._cancelled:
             return
         buffer = memoryview(bytearray(SPAN_BYTES))
-        path = self.file.path
+        path, zeros = self.file.path, ZeroScanner()
         with explaining_os_errors(path), ExitStack() as stack:
             file = unless_stalled(path, lambda: open_for_reading(path))
             stack.callback(if_prompt, file.close)
@@ -137,6 +139,9 @@ class HashJob:
                 elif self._may_read.wait(0.1):
                     chunk = buffer[: self.file.size - position]
                     unless_stalled(path, partial(read_at, file, path, position, chunk))
+                    zeros.scan(position, chunk)
                     self._digest.update(chunk)
                     self.bytes_reread += len(chunk)
                     position += len(chunk)
+        if not self._cancelled:  # Of a file that the web UI maps by itself, these are the only bytes that we see.
+            require_no_holes(self.file, zeros)

@@ -14,8 +14,10 @@ from torch import Tensor
 from ..checkpoint.errors import changed_while_reading, explaining_os_errors
 from ..checkpoint.header import StoredTensor
 from ..checkpoint.identity import SHARD_STRIDE, FileIdentity
+from ..checkpoint.integrity import require_no_holes
 from ..checkpoint.shards import find_model, header_of
 from ..checkpoint.stalls import if_prompt, unless_stalled
+from ..checkpoint.zeros import ZeroScanner
 from ..storage.kinds import storage_of
 from .files import open_for_reading, read_at
 from .memory import PAGE_BYTES, copy_bytes, flat_bytes, memory_at
@@ -53,6 +55,7 @@ class FileSource:
         self.may_stall = not self.storage.sends_events
         self._is_closed = False
         self._samples: dict[int, bytes] = {}  # Of each span, by their offset.
+        self._zeros = ZeroScanner()
         self._idle_handles: dict[tuple[int, bool], list[io.FileIO]] = {}  # By shard, and whether direct.
         self._probes = FileProbes(model, end)
         self._pacer = Pacer(self._probes, allow_direct=allow_direct)
@@ -87,6 +90,7 @@ class FileSource:
                 with self._handle(shard, direct=False) as file:
                     read_at(file, self._paths[shard], start, memory_at(buffer.data_ptr() + lead, span.nbytes))
         self._take_sample(span.start, span.end, buffer.data_ptr() + lead)
+        self._zeros.scan(span.start, memory_at(buffer.data_ptr() + lead, span.nbytes))
         return buffer[lead : lead + span.nbytes]
 
     def scatter(self, span: Span, addresses: Sequence[int]) -> None:
@@ -94,11 +98,20 @@ class FileSource:
         shard = span.start // SHARD_STRIDE
         with self._paced(span), self._handle(shard, direct=False) as file:
             for (_, start, end), address in zip(span.pieces, addresses, strict=True):
-                read_at(file, self._paths[shard], start % SHARD_STRIDE, memory_at(address, end - start))
+                read_at(file, self._paths[shard], start % SHARD_STRIDE, data := memory_at(address, end - start))
+                self._zeros.scan(start, data)
         self._take_sample(start, end, address)
 
     def require_one_version(self, tensors: Collection[StoredTensor] = ()) -> None:
-        """After the reads. A replacement may have kept size and date, while a chmod looks much the same."""
+        """After the reads: they must all have come from one version of the file, and from no hole in it."""
+        self._require_same_bytes(tensors)
+        self.require_no_holes()
+
+    def require_no_holes(self) -> None:
+        require_no_holes(self._model, self._zeros)
+
+    def _require_same_bytes(self, tensors: Collection[StoredTensor]) -> None:
+        """A replacement may have kept size and date, while a chmod looks much the same."""
         self._model.require_unchanged()
         if all(FileIdentity.of(file.path) == file for file in self._model.files):
             return

@@ -1,0 +1,65 @@
+"""Remembering the files in which a read has found a hole, so that none is read again to find it."""
+
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..state import StateFile
+from .identity import FileIdentity
+
+FORMAT_VERSION = 1
+_KEPT_FILES = 1000
+
+
+class Damage(NamedTuple):
+    """What was found in one version of a file."""
+
+    size: int
+    modified_ns: int
+    message: str
+    zeros_at: int | None  # An offset within the hole. None in a pickle, which only a web UI can unpack.
+    stamp: Any = None
+
+
+class KnownDamage:
+    """The damaged files by path. They are remembered across restarts once `keep_in` has named a folder."""
+
+    def __init__(self) -> None:
+        self.file: StateFile[dict[str, Damage]] | None = None
+        self._known: dict[str, Damage] = {}  # Replaced whole, so readers need no lock.
+        self._lock = threading.Lock()
+
+    def keep_in(self, state_folder: Path) -> None:
+        with self._lock:
+            self.file = StateFile(state_folder / "damaged.json", FORMAT_VERSION, _parse, {})
+            self._known = self.file.read() | self._known
+
+    def of(self, path: Path, size: int, modified_ns: int) -> Damage | None:
+        damage = self._known.get(str(path)) if self._known else None
+        return damage if damage is not None and (damage.size, damage.modified_ns) == (size, modified_ns) else None
+
+    def add(self, file: FileIdentity, message: str, zeros_at: int | None) -> None:
+        self._change(file.path, Damage(file.size, file.modified_ns, message, zeros_at))
+
+    def forget(self, path: Path) -> None:
+        self._change(path, None)
+
+    def _change(self, path: Path, damage: Damage | None) -> None:
+        def changed(known: dict[str, Damage]) -> dict[str, Damage]:
+            others = [(name, each) for name, each in known.items() if name != str(path)]
+            return dict([*others[-_KEPT_FILES:], (str(path), damage)] if damage else others)
+
+        with self._lock:
+            self._known = changed(self._known)
+            if self.file is not None:
+                self.file.update(changed)
+
+
+def _parse(rows: Any) -> dict[str, Damage]:
+    return {
+        path: Damage(int(size), int(modified_ns), str(message), None if zeros_at is None else int(zeros_at), stamp)
+        for path, (size, modified_ns, message, zeros_at, stamp) in rows.items()
+    }
+
+
+KNOWN_DAMAGE = KnownDamage()
