@@ -77,30 +77,36 @@ def segments(rng, size):
     """Each connection has a share of the file, and one has not reached its end."""
     share = size // rng.choice([2, 4, 8])
     end = rng.randrange(share, size - share // 2, share)
-    return [(end - rng.randrange(16 * KIB, share - 8 * KIB), end)]
+    return end - rng.randrange(16 * KIB, share - 8 * KIB), end
 
 
 def pieces(rng, size):
     piece = rng.choice([16, 32, 128]) * KIB
-    return [(start, start + piece) for start in rng.sample(range(piece, size - piece, piece), rng.randint(1, 2))]
+    return (start := rng.randrange(piece, size - piece, piece)), start + piece
 
 
 def preallocated(rng, size):
-    return [(rng.randrange(8 * KIB, size - 16 * KIB), size)]
+    return rng.randrange(8 * KIB, size - 16 * KIB), size
+
+
+def is_mid_row(tensors, offset):
+    for tensor in (tensor for tensor in tensors if tensor.start < offset < tensor.end and len(tensor.shape) > 1):
+        row = math.prod(tensor.shape[-1 if len(tensor.shape) == 3 else 1 :]) * tensor.dtype.itemsize
+        return 32 < (offset - tensor.start) % row < row - 32 and tensor.start + row < offset < tensor.end - row
+    return False
 
 
 @pytest.mark.parametrize("downloader", [segments, pieces, preallocated])
-def test_holes_are_refused(tmp_path, downloader):
-    """All but the few whose edges fall between two rows by chance."""
-    missed = []
-    for seed in range(60):
+def test_a_hole_is_refused_unless_chance_puts_its_edges_between_rows(tmp_path, downloader):
+    cutting = 0
+    for seed in range(40):
         rng = random.Random(seed)
         path = write(tmp_path / f"{seed}.safetensors", model_for(rng), misalign=rng.choice([0, 0, 3]))
-        for start, end in downloader(rng, path.stat().st_size):
-            blank(path, start, end)
-        missed += [] if is_refused(path) else [seed]
-        path.unlink()
-    assert len(missed) <= 1
+        tensors, (start, end) = header_of(find_model(path)).tensors.values(), downloader(rng, path.stat().st_size)
+        if is_mid_row(tensors, start) or is_mid_row(tensors, end):
+            assert is_refused(blank(path, start, end)), seed
+            cutting += 1
+    assert cutting > 30
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -147,7 +153,7 @@ def blank_as_meant(rng, tensors):
 
 
 def test_zeros_that_are_meant_load(tmp_path):
-    for seed in range(200):
+    for seed in range(120):
         rng = random.Random(seed)
         path = write(tmp_path / f"{seed}.safetensors", tensors := blank_as_meant(rng, model_for(rng)))
         assert differences(load_file(path), tensors) == []

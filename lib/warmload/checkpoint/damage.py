@@ -16,9 +16,9 @@ class Damage(NamedTuple):
 
     size: int
     modified_ns: int
+    stamp: str
     message: str
-    zeros_at: int | None  # An offset within the hole. None in a pickle, which only a web UI can unpack.
-    stamp: Any = None
+    zeros_at: int | None  # Where the hole begins. None in a pickle, which only a web UI can unpack.
 
 
 class KnownDamage:
@@ -39,7 +39,7 @@ class KnownDamage:
         return damage if damage is not None and (damage.size, damage.modified_ns) == (size, modified_ns) else None
 
     def add(self, file: FileIdentity, message: str, zeros_at: int | None) -> None:
-        self._change(file.path, Damage(file.size, file.modified_ns, message, zeros_at))
+        self._change(file.path, Damage(file.size, file.modified_ns, file.stamp, message, zeros_at))
 
     def forget(self, path: Path) -> None:
         self._change(path, None)
@@ -57,8 +57,8 @@ class KnownDamage:
 
 def _parse(rows: Any) -> dict[str, Damage]:
     return {
-        path: Damage(int(size), int(modified_ns), str(message), None if zeros_at is None else int(zeros_at), stamp)
-        for path, (size, modified_ns, message, zeros_at, stamp) in rows.items()
+        path: Damage(int(size), int(modified_ns), str(stamp), str(message), None if zeros_at is None else int(zeros_at))
+        for path, (size, modified_ns, stamp, message, zeros_at) in rows.items()
     }
 
 

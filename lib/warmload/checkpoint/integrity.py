@@ -75,8 +75,10 @@ def require_no_known_damage(model: FileIdentity) -> None:
     for file in model.files:
         if (damage := KNOWN_DAMAGE.of(file.path, file.size, file.modified_ns)) is None:
             continue
-        # A torrent client that maps the file fills a hole without changing the date.
-        if damage.zeros_at is None or not any(_read(file, damage.zeros_at, damage.zeros_at + _RECHECKED_BYTES)):
+        # A torrent client that maps the file fills a hole without changing any date.
+        if damage.stamp == file.stamp and (
+            damage.zeros_at is None or not any(_read(file, damage.zeros_at, damage.zeros_at + _RECHECKED_BYTES))
+        ):
             raise BrokenDownloadError(damage.message)
         KNOWN_DAMAGE.forget(file.path)
 
