@@ -5,6 +5,7 @@ import math
 import os
 import random
 import threading
+from itertools import pairwise
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from warmload.checkpoint.errors import ReadStoppedError
 from warmload.checkpoint.identity import FileIdentity
 from warmload.checkpoint.packed import require_plausible
 from warmload.checkpoint.shards import find_model, header_of
+from warmload.checkpoint.zeros import ZeroScanner
 from warmload.convert.recipe import plan_conversion
 from warmload.convert.run import convert
 from warmload.convert.source import open_source
@@ -352,3 +354,16 @@ def test_gguf(tmp_path, fault, cause):
         read()
     with pytest.raises(CheckpointError, match=cause):
         require_plausible(path)
+
+
+def test_the_scanner_finds_every_long_run_however_the_reads_are_cut():
+    for seed in range(300):
+        rng, scanner, size = random.Random(seed), ZeroScanner(), 100 * KIB
+        start = rng.randrange(size - 17 * KIB)
+        end = rng.choice([start + 16 * KIB + 8, rng.randrange(start + 17 * KIB, size)])
+        data = memoryview(b"\1" * start + bytes(end - start) + b"\1" * (size - end))
+        reads = list(pairwise([0, *sorted(rng.sample(range(1, size), rng.randrange(4))), size]))
+        for first, last in rng.sample(reads, len(reads)):
+            scanner.scan(first, data[first:last])
+        (run,) = scanner.runs()
+        assert (0 <= run.start - start < 8, 0 <= end - run.end < 8) == (True, True), seed

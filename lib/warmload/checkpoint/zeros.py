@@ -32,7 +32,7 @@ class ZeroScanner:
         self._zeros: list[tuple[int, int]] = []
 
     def scan(self, offset: int, data: memoryview) -> None:
-        """Looks at one word of each block, and closer only where that is zero."""
+        """Looks at one word in every 16 KiB, and closer only where that is zero."""
         self._scanned.append((offset, offset + len(data)))
         seeds = _zero_blocks(data) if len(data) >= _BLOCK_BYTES else []
         if not any(data[:_WORD_BYTES]):
@@ -59,10 +59,12 @@ def leading_zeros(data: bytes) -> int:
 
 def _zero_blocks(data: memoryview) -> list[tuple[int, int]]:
     count = len(data) // _BLOCK_BYTES
-    first_words = np.ndarray(count, np.uint64, data, strides=(_BLOCK_BYTES,))
-    if np.count_nonzero(first_words) == count:
+    # A long run covers one of these words and a block beside it, or else the last block.
+    words = np.ndarray((count + 1) // 2, np.uint64, data, strides=(2 * _BLOCK_BYTES,))
+    if np.count_nonzero(words) == len(words) and any(data[(count - 1) * _BLOCK_BYTES :][:_WORD_BYTES]):
         return []
-    suspects = np.flatnonzero(first_words == 0)
+    later = 2 * np.flatnonzero(words == 0)
+    suspects = np.concatenate([later[later > 0] - 1, later, [count - 1]])
     blocks = np.ndarray((count, _BLOCK_BYTES // _WORD_BYTES), np.uint64, data)
     starts = (suspects[blocks[suspects].max(axis=1) == 0] * _BLOCK_BYTES).tolist()
     return list(_joined((start, start + _BLOCK_BYTES) for start in starts))
