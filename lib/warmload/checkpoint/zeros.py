@@ -9,8 +9,9 @@ from ..units import KIB
 
 MIN_RUN_BYTES = 16 * KIB  # The least that a torrent client asks for.
 
-_BLOCK_BYTES = MIN_RUN_BYTES // 2  # So that every run covers a whole block, or reaches the end of a read.
+_BLOCK_BYTES = MIN_RUN_BYTES // 2
 _WORD_BYTES = 8
+_REACH_BYTES = MIN_RUN_BYTES + _WORD_BYTES  # A longer stretch of a run has a zero block of its own.
 
 
 class Extent(NamedTuple):
@@ -40,7 +41,7 @@ class ZeroScanner:
         if not any(data[-_WORD_BYTES:]):
             seeds.append((len(data), len(data)))
         for start, end in seeds:
-            before, after = bytes(data[max(0, start - _BLOCK_BYTES) : start]), bytes(data[end : end + _BLOCK_BYTES])
+            before, after = bytes(data[max(0, start - _REACH_BYTES) : start]), bytes(data[end : end + _REACH_BYTES])
             self._zeros.append((offset + start - leading_zeros(before[::-1]), offset + end + leading_zeros(after)))
 
     def runs(self) -> list[Extent]:
