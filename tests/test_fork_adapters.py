@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.card import DEVICE, needs_card_in_inference_mode
-from support.files import noise, write, write_shards
+from support.files import noise, write, write_gguf, write_shards
 from support.forks import checkpoint, part, start
 from support.waiting import wait_until
 
@@ -44,7 +44,7 @@ def models(tmp_path_factory):
     write(folder / "scaled.safetensors", checkpoint(10) | {"model.diffusion_model.scaled_fp8": noise(2)})
     write(folder / "lora.safetensors", {"lora_unet_a.lora_up.weight": noise(2)})
     write(folder / "alien.safetensors", checkpoint(11, without="model.") | {"model.diffusion_model.x": noise(2)})
-    (folder / GGUF).write_bytes(b"GGUF" + (folder / B).read_bytes())
+    write_gguf(folder / GGUF, {"b": (24, ((folder / B).stat().st_size,), (folder / B).read_bytes())})
     (folder / "cut.safetensors").write_bytes((folder / B).read_bytes()[:-1000])
     (folder / "garbage.ckpt").write_bytes(b"garbage")
     (folder / "modules").mkdir()

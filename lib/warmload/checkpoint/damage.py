@@ -25,14 +25,15 @@ class KnownDamage:
     """The damaged files by path. They are remembered across restarts once `keep_in` has named a folder."""
 
     def __init__(self) -> None:
-        self.file: StateFile[dict[str, Damage]] | None = None
+        self._file: StateFile[dict[str, Damage]] | None = None
         self._known: dict[str, Damage] = {}  # Replaced whole, so readers need no lock.
         self._lock = threading.Lock()
 
-    def keep_in(self, state_folder: Path) -> None:
+    def keep_in(self, state_folder: Path) -> StateFile[dict[str, Damage]]:
         with self._lock:
-            self.file = StateFile(state_folder / "damaged.json", FORMAT_VERSION, _parse, {})
-            self._known = self.file.read() | self._known
+            self._file = StateFile(state_folder / "damaged.json", FORMAT_VERSION, _parse, {})
+            self._known = self._file.read() | self._known
+            return self._file
 
     def of(self, path: Path, size: int, modified_ns: int) -> Damage | None:
         damage = self._known.get(str(path)) if self._known else None
@@ -51,8 +52,8 @@ class KnownDamage:
 
         with self._lock:
             self._known = changed(self._known)
-            if self.file is not None:
-                self.file.update(changed)
+            if self._file is not None:
+                self._file.update(changed)
 
 
 def _parse(rows: Any) -> dict[str, Damage]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..cache.prefetch import Purpose
 from ..catalog.catalog import Catalog, Model
 from ..catalog.folder import largest_file
+from ..checkpoint.damage import KNOWN_DAMAGE
 from ..checkpoint.errors import CheckpointError
 from ..checkpoint.foreign import is_gguf
 from ..loading.devices import known_routes
@@ -37,6 +38,7 @@ class Manager:
         self._one_action_at_a_time = threading.Lock()
         self._one_disk_test = threading.Lock()
         service.log.keep_in(self._history)
+        self._damage_file = KNOWN_DAMAGE.keep_in(state_folder)
         service.prefetcher.host_may_read = host.may_be_reading
 
     def start(self) -> None:
@@ -56,7 +58,7 @@ class Manager:
         )
 
     def notices(self) -> list[str]:
-        files = self.pins.file, self._history.file, self.catalog.known.file
+        files = self.pins.file, self._history.file, self.catalog.known.file, self._damage_file
         notices = [*self.host.notices(), *(file.problem for file in files if file.problem)]
         notices += [f"{device}: {route.explanation}." for device, route in known_routes().items() if route.failed_check]
         staging = self.service.staging

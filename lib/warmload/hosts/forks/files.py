@@ -13,6 +13,7 @@ from ...checkpoint.contents import Contents, identify, part_of, refuse_add_ons, 
 from ...checkpoint.errors import CheckpointError
 from ...checkpoint.foreign import is_gguf, is_safetensors
 from ...checkpoint.identity import FileIdentity
+from ...checkpoint.integrity import checked_header
 from ...checkpoint.packed import require_plausible
 from ...load import Load
 from ...loading.hashing import HashJob
@@ -37,6 +38,7 @@ class ModelFile:
         self._service = service
         self.shapes: dict[str, tuple[int, ...]] = {}
         if is_gguf(filename):
+            checked_header(self.identity)
             self.shapes = _gguf_shapes(self.identity)
         elif is_safetensors(filename):
             self.load = service.open(self.identity, recorder)
@@ -123,7 +125,6 @@ def set_budget(
 
 @lru_cache(maxsize=8)  # The host's parser takes seconds over a text encoder's vocabulary.
 def _gguf_shapes(file: FileIdentity) -> dict[str, tuple[int, ...]]:
-    require_plausible(file.path)
     gguf = getattr(sys.modules.get("backend.utils"), "gguf", None)
     if gguf is None:
         return {}

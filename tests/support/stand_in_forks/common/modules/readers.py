@@ -11,8 +11,8 @@ files_read = []
 
 def read(path, return_metadata=False):
     files_read.append(Path(path).name)
-    if path.endswith(".gguf"):  # Here, a safetensors file behind the format's four letters.
-        tensors, metadata = safetensors.torch.load(Path(path).read_bytes()[4:]), None
+    if path.endswith(".gguf"):  # Here, one tensor that holds a safetensors file.
+        tensors, metadata = safetensors.torch.load(Path(path).read_bytes()[64:]), None
     elif path.endswith(".ckpt"):
         tensors, metadata = torch.load(path, weights_only=True), None
     else:
