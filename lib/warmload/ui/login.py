@@ -4,6 +4,7 @@ import base64
 from secrets import compare_digest, token_hex
 
 from fastapi import HTTPException, Request
+from starlette.datastructures import Headers
 
 # With `--api-auth` alone, the page is open to all and has no login to send. This opens its own routes.
 PAGE_KEY = token_hex(16)
@@ -19,7 +20,7 @@ def require_login(request: Request, api_accounts: list[str], *, takes_page_key: 
     has_page_login = getattr(request.app, "auth", None) is not None
     if not api_accounts and not has_page_login:
         return
-    is_from_page = _has_page_login(request) if has_page_login else takes_page_key and _has_page_key(request)
+    is_from_page = _has_page_login(request) if has_page_login else takes_page_key and has_page_key(request.headers)
     if is_from_page or _has_api_login(request, api_accounts):
         return
     if "X-Warmload-Page" in request.headers:  # A challenge would open the browser's own dialogue at each poll.
@@ -36,8 +37,8 @@ def _has_api_login(request: Request, accounts: list[str]) -> bool:
     return scheme.lower() == "basic" and any(compare_digest(offered, account.encode()) for account in accounts)
 
 
-def _has_page_key(request: Request) -> bool:
-    return compare_digest(request.headers.get("X-Warmload-Page", "").encode(), PAGE_KEY.encode())
+def has_page_key(headers: Headers) -> bool:
+    return compare_digest(headers.get("X-Warmload-Page", "").encode(), PAGE_KEY.encode())
 
 
 def _has_page_login(request: Request) -> bool:

@@ -14,6 +14,7 @@ from ..manager.errors import RefusedError, UnknownNameError
 from ..manager.manager import Manager
 from ..manager.report import report_of
 from ..timing.verdicts import verdicts_on
+from .cross_site import AllowedOrigins, refuse_other_sites
 from .login import require_login
 from .view import Query, view
 
@@ -23,7 +24,8 @@ _LARGEST_BODY_BYTES = 64_000
 _SECONDS_FOR_FIRST_SCAN = 5
 
 
-def add_routes(app: FastAPI, manager: Manager, api_accounts: list[str]) -> None:
+def add_routes(app: FastAPI, manager: Manager, api_accounts: list[str], origins: AllowedOrigins | None = None) -> None:
+    refuse_other_sites(app, PREFIX, origins or AllowedOrigins())
     public = _router(PREFIX, api_accounts, is_public=True)
     for_panel = _router(f"{PREFIX}/panel", api_accounts, is_public=False)
     _add_public(public, manager)
@@ -110,7 +112,6 @@ def _add_post(router: APIRouter, path: str, field: str, kind: type, action: Call
 async def _read_field(request: Request, field: str, kind: type) -> Any:
     """By hand: the hosts' versions of pydantic disagree, and FastAPI would parse a body before the login."""
     wanted = f'Send JSON such as {{"{field}": {json.dumps("a name from the list" if kind is str else kind())}}}.'
-    # A form on another site cannot send this type, so it cannot act with the user's cookie.
     if request.headers.get("Content-Type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, f"The Content-Type must be application/json. {wanted}")
     body = b""

@@ -8,6 +8,7 @@ import gradio as gr
 import uvicorn
 from fastapi import FastAPI
 
+from ...ui.cross_site import AllowedOrigins, refuse_other_sites
 from ...ui.panel import add_panel, follow_in_dropdown
 from ...ui.routes import add_routes
 from .host import StandaloneHost
@@ -21,6 +22,7 @@ _SAMPLES_NOTICE = (
 def make_app(host: StandaloneHost, *, has_samples: bool) -> FastAPI:
     app = FastAPI(title="Warmload", docs_url=None, redoc_url=None)
     add_routes(app, host.manager, api_accounts=[])
+    refuse_other_sites(app, "/", AllowedOrigins())  # Gradio's events switch models too.
     mounted: FastAPI = gr.mount_gradio_app(app, _page(host, has_samples), path="/")
     return mounted
 
