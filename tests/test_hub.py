@@ -144,7 +144,7 @@ def test_the_converter_gets_every_ranks_slices(hub, tmp_path, path):
         write_rank(hub.folder / "save", rank + 1, {"w0": (rows, (rank * 300, 0))})
     for merged in (tmp_path / "first.safetensors", tmp_path / "second.safetensors"):
         hub.requests.clear()
-        assert main(["convert", f"hf://{REPO}/{path}", str(merged)]) == 0
+        assert main(["convert", f"hf://{REPO}/{path}", str(merged), "--ranks", str(rank + 1)]) == 0
         assert differences(load_file(merged), {"w0": TENSORS["w0"]}) == []
     assert hub.requests == []
 

@@ -14,9 +14,9 @@ from warmload import load_into
 from warmload.cli import main
 
 
-def merged(source, tmp_path):
+def merged(source, tmp_path, *options):
     output = tmp_path / "merged.safetensors"
-    assert main(["convert", str(source), str(output)]) == 0
+    assert main(["convert", str(source), str(output), *options]) == 0
     return safetensors.torch.load_file(output)
 
 
@@ -43,4 +43,4 @@ def test_a_distributed_save_by_two_processes(tmp_path):
     script = Path(__file__).parent / "support" / "distributed_save.py"
     subprocess.run([sys.executable, "-P" if sys.version_info >= (3, 11) else "-I", script, tmp_path], check=True)
     assert len(list(tmp_path.glob("slices/*.safetensors"))) == 4
-    assert differences(merged(tmp_path / "slices", tmp_path), whole) == []
+    assert differences(merged(tmp_path / "slices", tmp_path, "--ranks", "2"), whole) == []

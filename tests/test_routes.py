@@ -214,6 +214,12 @@ def test_every_route_needs_the_page_login(api):
     assert statuses(api.client, headers={"Cookie": "access-token-unsecure=abc"}) == {200, 409}
 
 
+def test_every_route_refuses_another_site(api):
+    for headers in ({"Sec-Fetch-Site": "cross-site"}, {"Origin": "https://other.example"}):
+        assert statuses(api.client, headers=headers) == {403}
+    assert api.host.manager.pins.names == ()
+
+
 def test_a_sharded_model_is_one_row_that_can_be_pinned_and_switched_to(models):
     index = write_shards(models / "t5", tensors := weights(count=2, shape=(600, 2048)), count=2)
     name, last = "t5/model.safetensors.index.json", index.with_name("model-00002-of-00002.safetensors")
@@ -267,13 +273,36 @@ def test_optimise_shows_the_saving_and_then_writes_a_new_file(models):
     assert ((models / B).read_bytes(), (models / "xl" / "b-fp16.safetensors").read_text()) == (before, "mine")
 
 
-def test_a_merge_of_slices_waits_for_a_load_and_can_be_cancelled(models):
-    matrix, name = noise(4, 6), "save/shard-00001-model-00001-of-00001.safetensors"
+def test_optimise_keeps_what_the_image_needs_and_avoids_another_models_config(models):
+    cast = {"model.diffusion_model.w": noise(1000, 100, dtype=torch.float32)}
+    large, ema = {"model.diffusion_model.large": torch.tensor([9e4])}, {"model_ema.w": noise(9)}
+    write(models / A, cast | large | ema).with_suffix(".yaml").write_text("params:\n  use_ema: True")
+    (models / "a-fp16.yaml").write_text("parameterization: v")
+    with serve(models) as api:
+        api.post("panel/convert", A)
+        words, went_well = wait_until(lambda: api.host.manager.optimiser.outcome)
+    assert (went_well, "keep their own: 'model.diffusion_model.large'" in words) == (True, True)
+    expected = {name: tensor.half() for name, tensor in cast.items()} | large | ema
+    assert differences(load_file(models / "a-fp16-2.safetensors"), expected) == []
+
+
+def test_slices_are_listed_and_merge_says_how_to_state_their_ranks(models):
+    name = "save/shard-00001-model-00001-of-00001.safetensors"
     for rank in (1, 2):
-        write_rank(models / "save", rank, {"w": (matrix.chunk(2, dim=1)[rank - 1], (0, 3 * rank - 3))})
+        write_rank(models / "save", rank, {"w": (noise(4, 3), (0, 3 * rank - 3))})
+    with serve(models) as api:
+        assert "slices from several ranks" in api.column("problem")[name]
+        assert api.column("conversion")[name] == "merge"
+        for route in ("panel/offer", "panel/convert"):
+            assert "warmload convert FOLDER OUTPUT --ranks N" in api.post(route, name).json()["detail"]
+    assert not (models / "save.safetensors").exists()
+
+
+def test_a_merge_waits_for_a_load_and_can_be_cancelled(models):
+    write_shards(models / "save", tensors := weights(count=3, shape=(4, 6)))
+    name = "save/model.safetensors.index.json"
     with serve(models) as api:
         optimiser, before = api.host.manager.optimiser, sorted(models.iterdir())
-        assert "slices from several ranks" in api.column("problem")[name]
         with api.host.service.prefetcher.held():
             api.post("panel/convert", name)
             assert "is being written" in api.post("panel/convert", name).json()["detail"]
@@ -282,4 +311,4 @@ def test_a_merge_of_slices_waits_for_a_load_and_can_be_cancelled(models):
         assert ("was cancelled" in optimiser.outcome[0], sorted(models.iterdir())) == (True, before)
         api.post("panel/convert", name)
         api.wait_for("save.safetensors", "cold")
-    assert differences(load_file(models / "save.safetensors"), {"w": matrix}) == []
+    assert differences(load_file(models / "save.safetensors"), tensors) == []

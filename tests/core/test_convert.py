@@ -16,7 +16,7 @@ from warmload import CheckpointError, load_file
 from warmload.checkpoint.header import read_header
 from warmload.checkpoint.identity import FileIdentity
 from warmload.cli import main
-from warmload.convert import assembly, run
+from warmload.convert import assembly, companions, run
 from warmload.convert import output as output_module
 from warmload.convert.recipe import plan_conversion
 from warmload.convert.source import open_source
@@ -37,8 +37,8 @@ def output(tmp_path):
     return tmp_path / "out" / "new.safetensors"
 
 
-def convert(source, output, dtype=None, **options):
-    return run.convert(plan_conversion(open_source(source), dtype, **options), output)
+def convert(source, output, dtype=None, ranks=None, files=None, **options):
+    return run.convert(plan_conversion(open_source(source, ranks, files), dtype, **options), output).notes
 
 
 def test_casting_and_pruning_keep_metadata_markers_and_the_schedule(tmp_path, output, capsys):
@@ -64,23 +64,120 @@ def test_ema_weights_stay_unless_asked_and_when_there_are_no_others(tmp_path, ou
     assert differences(load_file(second), EMA) == []
 
 
-def test_quantised_weights_keep_their_precision_and_scales(tmp_path, output):
-    quantised = {"w": noise(4, 4, dtype=torch.uint8), "w.absmax": noise(2, dtype=torch.float32)}
-    source = write(tmp_path / "a.safetensors", quantised | {"bias": (bias := noise(4, dtype=torch.float32))})
-    assert "quantised" in convert(source, output, torch.float16)[0]
-    assert differences(load_file(output), quantised | {"bias": bias.half()}) == []
+def test_ema_weights_that_the_config_draws_with_are_not_dropped(tmp_path, output):
+    config = (source := write(tmp_path / "a.safetensors", EMA | UNET)).with_suffix(".yaml")
+    config.write_text("params:\n  use_ema: true")
+    with pytest.raises(CheckpointError, match="draws with its EMA weights"):
+        convert(source, output, drop_ema=True)
+    config.write_text("params:\n  use_ema: False  # use_ema: true")
+    convert(source, output, drop_ema=True)
+    assert differences(load_file(output), UNET) == []
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_only_a_value_that_overflows_is_warned_of(tmp_path, output, capsys, dtype):
-    tensors = {
-        "fits": torch.tensor([-65000.0, float("inf"), float("nan")], dtype=dtype),
-        "high": torch.tensor([1.0, 7e4], dtype=dtype),
-        "low": torch.tensor([-1e9, 2.0], dtype=dtype),
-    }
-    assert main(["convert", str(write(tmp_path / "a.safetensors", tensors)), str(output), "--dtype", "fp16"]) == 0
-    assert "2 values overflowed fp16 and became infinite, in high, low." in capsys.readouterr().err
-    assert load_file(output)["low"].tolist() == [-float("inf"), 2]
+def matrix(dtype):
+    return noise(4, 4, dtype=torch.float32).abs().to(dtype)
+
+
+F32, U8, FP8 = matrix(torch.float32), matrix(torch.uint8), matrix(torch.float8_e4m3fn)
+QUANTISED = {
+    "nvfp4": {"weight": U8, "weight_scale": FP8, "weight_scale_2": F32, "pre_quant_scale": F32, "q._amax": F32},
+    "mxfp8": {"weight": FP8, "scales": U8},
+    "nunchaku": {"qweight": matrix(torch.int8), "wscales": F32, "smooth": F32, "lora_down": F32, "wtscale": F32},
+    "NF4": {"weight": U8, "weight.absmax": F32, "weight.quant_map": F32, "weight.nested_offset": F32},
+    "NF4 stored as floats": {"weight": F32, "weight.quant_state.bitsandbytes__nf4": U8[0]},
+    "scaled fp8": {"weight": FP8, "scale_weight": F32},
+    "fp8 with an unknown scale": {"weight": FP8, "factor": F32},
+    "comfy_quant": {"weight": FP8, "comfy_quant": U8[0]},
+    "GPTQ and AWQ": {"qweight": matrix(torch.int32), "qzeros": matrix(torch.int32), "scales": F32},
+    "quanto": {"weight._data": FP8, "weight._scale": F32, "output_scale": F32},
+    "packed": {"weight_packed": matrix(torch.int64), "step": F32},
+}
+PLAIN = {"blocks.10.weight": F32, "blocks.1_norm.weight": F32, "blocks.modulation": F32, "top": F32}
+
+
+def save(path, tensors, metadata=None):
+    safetensors.torch.save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, metadata)
+    return path
+
+
+def halved(tensors):
+    return {name: tensor.half() for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("kind", QUANTISED)
+def test_the_whole_of_a_quantised_layer_is_left_alone(tmp_path, output, kind):
+    layer = {f"blocks.1.{name}": tensor for name, tensor in (QUANTISED[kind] | {"bias": F32}).items()}
+    assert "quantised" in convert(save(tmp_path / "a.safetensors", layer | PLAIN), output, torch.float16)[0]
+    assert differences(load_file(output), layer | halved(PLAIN)) == []
+
+
+@pytest.mark.parametrize(
+    ("kept", "metadata"),
+    [
+        ({"w": U8, "w.absmax": F32, "w_step": F32}, None),
+        ({"a.weight": FP8, "a.bias": F32, "scaled_fp8": F32[0, :2]}, None),
+        ({"a.weight": FP8, "a.bias": F32}, {"quantization": "fp8, scaled by 4"}),
+        ({"a.weight": F32, "a.bias": F32}, {"_quantization_metadata": '{"layers": {"a": {"format": "new"}}}'}),
+    ],
+)
+def test_other_signs_of_quantisation(tmp_path, output, kept, metadata):
+    convert(save(tmp_path / "a.safetensors", kept | PLAIN, metadata), output, torch.float16)
+    assert differences(load_file(output), kept | halved(PLAIN)) == []
+
+
+def test_plain_fp8_and_the_neighbours_of_indices_are_cast(tmp_path, output):
+    cast = {"a.weight": FP8, "a.bias": F32, "b.weight": F32, "b.c.weight": F32}
+    kept = {"b.index": matrix(torch.int64), "b.spiece_model": U8[0], "b.position_ids": torch.tensor([[75.9999]])}
+    assert convert(save(tmp_path / "a.safetensors", cast | kept), output, torch.float16) == []
+    assert differences(load_file(output), halved(cast) | kept) == []
+
+
+def test_a_quantisation_that_cannot_be_placed_or_merged_is_refused(tmp_path, output):
+    source = save(tmp_path / "a.safetensors", PLAIN, {"quantization_config": '{"method": "new"}'})
+    with pytest.raises(CheckpointError, match="does not show in which layers"):
+        convert(source, output, torch.float16)
+    index = write_shards(tmp_path / "model", {"a": U8, "b": U8}, 2, metadata={"_quantization_metadata": "a"})
+    save(index.with_name("model-00002-of-00002.safetensors"), {"b": U8}, {"_quantization_metadata": "b"})
+    with pytest.raises(CheckpointError, match="only one description"):
+        convert(index, output)
+    assert not any(output.parent.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("stored", "target", "large", "small"),
+    [
+        (torch.float32, "fp16", 65520, 1e-9),
+        (torch.bfloat16, "fp16", 7e4, 1e-6),
+        (torch.float32, "bf16", torch.finfo(torch.float32).max, 1e-42),
+        (torch.float64, "bf16", 1e39, 1e-50),
+        (torch.float64, "fp32", 1e39, 1e-50),
+    ],
+)
+def test_a_tensor_beyond_the_range_keeps_its_precision(tmp_path, output, capsys, stored, target, large, small):
+    def tensors(**values):
+        return {name: torch.tensor(each, dtype=stored) for name, each in values.items()}
+
+    cast = tensors(odd=[-65000, float("inf"), float("nan")], zeros=[0, -0.0], mixed=[small, -1])
+    kept = tensors(high=[1, large], low=[-large, float("nan")], faint=[0, -small], scalar=large)
+    assert main(["convert", str(write(tmp_path / "a.safetensors", cast | kept)), str(output), "--dtype", target]) == 0
+    assert "keep their own: 'high', 'low', 'faint' and 1 more." in capsys.readouterr().err
+    cast = load_file(write(tmp_path / "b.safetensors", cast), dtype=target)
+    assert differences(load_file(output), cast | kept) == []
+    assert list(output.parent.iterdir()) == [output]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_value_moves_by_more_than_the_rounding_of_its_tensors_largest(tmp_path, output, monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(assembly, "BATCH_BYTES", rng.choice([16, 200, 10**6]))
+    tensors = {name: noise(30, dtype=torch.float32, seed=seed) * 10 ** rng.uniform(-12, 6) for name in "abcdef"}
+    for tensor in tensors.values():
+        tensor[rng.randrange(30)] *= 10 ** rng.randrange(8)
+    convert(write(tmp_path / "a.safetensors", tensors), output, torch.float16)
+    for name, written in load_file(output).items():
+        peak = tensors[name].abs().max()
+        assert (written.float() - tensors[name]).abs().max() <= peak * 2**-11
+        assert (written.dtype == torch.float16) == (2**-14 <= peak < 65520)
 
 
 def test_shards_are_merged_in_large_writes_with_no_seek(tmp_path, output, monkeypatch):
@@ -112,7 +209,7 @@ def test_any_grid_of_slices_is_merged(tmp_path, output, monkeypatch, seed):
         for rank, cell in enumerate(cells, 1):  # Some are empty, as where a tensor has fewer rows than ranks.
             ranks.setdefault(rank, {})[name] = tensors[name][tuple(slice(*c) for c in cell)], [c[0] for c in cell]
     files = [write_rank(tmp_path / "save", rank, slices) for rank, slices in ranks.items()]
-    convert(rng.choice([*files, tmp_path / "save"]), output, dtype := rng.choice([None, *FLOATS]))
+    convert(rng.choice([*files, tmp_path / "save"]), output, dtype := rng.choice([None, *FLOATS]), len(files))
     assert differences(load_file(output), tensors, dtype) == []
     assert safetensors.safe_open(output, "pt").metadata() == {"format": "pt"}
 
@@ -134,19 +231,60 @@ def test_slices_that_do_not_tile_are_refused(tmp_path, output, second, offsets, 
     write_rank(tmp_path, 1, {"w": (MATRIX[:, :4], (0, 0))})
     write_rank(tmp_path, 2, {"w": (second, offsets)})
     with pytest.raises(CheckpointError, match=cause):
-        convert(tmp_path, output)
+        convert(tmp_path, output, ranks=2)
     assert not any(output.parent.iterdir())
 
 
 def test_a_missing_rank_or_part_is_named(tmp_path, output):
     write_rank(tmp_path, 1, {"w": (MATRIX[:2], (0, 0))})
-    assert "Only the first rank's files" in convert(tmp_path, output)[0]
     write_rank(tmp_path, 3, {"w": (MATRIX[4:], (4, 0))})
     with pytest.raises(CheckpointError, match=r"leave a gap\. shard-00002-model-00001-of-00001\.safetensors is not"):
         open_source(tmp_path)
     write_rank(tmp_path / "parts", 1, {"w": (MATRIX, (0, 0))}, part=1, parts=2)
     with pytest.raises(CheckpointError, match=r"shard-00001-model-00002-of-00002\.safetensors is missing"):
         open_source(tmp_path / "parts")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ([], "--ranks N"),
+        (["--files", "2"], "--ranks N"),
+        (["--ranks", "3"], "shard-00003-model-00001-of-00001.safetensors is not in save"),
+        (["--ranks", "3", "--files", "3"], "has 2 files of slices"),
+        (["--ranks", "1"], "has slices of rank 2"),
+        (["--ranks", "0"], "has slices of rank 2"),
+    ],
+)
+def test_slices_without_their_last_rank_are_never_merged(tmp_path, output, capsys, options, cause):
+    for rank in (1, 2):
+        write_rank(tmp_path / "save", rank, {"w": (MATRIX.chunk(3)[rank - 1], (2 * rank - 2, 0))})
+    assert main(["convert", str(tmp_path / "save"), str(output), *options]) == 1
+    assert (cause in capsys.readouterr().err, list(output.parent.iterdir())) == (True, [])
+
+
+def test_a_part_that_one_rank_lacks_needs_the_number_of_files(tmp_path, output):
+    for rank in (1, 2):
+        write_rank(tmp_path, rank, {"w": (MATRIX.chunk(2)[rank - 1], (3 * rank - 3, 0))}, 1, 2)
+    write_rank(tmp_path, 1, {"v": (MATRIX, (0, 0))}, 2, 2)
+    with pytest.raises(CheckpointError, match=r"shard-00002-model-00002-of-00002\.safetensors is not in .*--files N"):
+        convert(tmp_path, output, ranks=2)
+    convert(tmp_path, output, ranks=2, files=3)
+    assert differences(load_file(output), {"w": MATRIX, "v": MATRIX}) == []
+    write_rank(tmp_path, 3, {"u": (MATRIX, (0, 0))})
+    with pytest.raises(CheckpointError, match="is not numbered as a file of this save"):
+        convert(tmp_path, output, ranks=3, files=4)
+
+
+def test_renamed_slices_need_their_ranks_too(tmp_path, output):
+    for rank in (1, 2):
+        file = write_rank(tmp_path, rank, {"w": (MATRIX.chunk(2)[rank - 1], (3 * rank - 3, 0))})
+        file = file.rename(tmp_path / f"{rank}.safetensors")
+    for source, ranks, cause in [(tmp_path, None, "--ranks N"), (file, None, "one rank's"), (file, 2, "Leave out")]:
+        with pytest.raises(CheckpointError, match=cause):
+            convert(source, output, ranks=ranks)
+    convert(tmp_path, output, ranks=2)
+    assert differences(load_file(output), {"w": MATRIX}) == []
 
 
 def test_loading_slices_points_to_the_converter(tmp_path):
@@ -212,7 +350,8 @@ def test_a_run_on_another_machine_is_left_alone_for_a_day(tmp_path, output):
 def test_the_config_is_there_before_the_model_and_a_second_run_accepts_it(tmp_path, output, monkeypatch):
     (source := write(tmp_path / "a.safetensors", UNET)).with_suffix(".yaml").write_text("parameterization: v")
     with monkeypatch.context() as patch:
-        patch.setattr(output_module, "_rename_without_replacing", lambda *paths: 1 / 0)
+        rename = output_module._rename_without_replacing
+        patch.setattr(output_module, "_rename_without_replacing", lambda a, b: 1 / 0 if b == output else rename(a, b))
         with pytest.raises(ZeroDivisionError):
             convert(source, output)
     assert list(output.parent.iterdir()) == [output.with_suffix(".yaml")]
@@ -248,13 +387,37 @@ def test_the_new_file_keeps_the_modules_of_a_card_from_forge(tmp_path, output, m
     assert json.loads(output.with_suffix(".json").read_text()) == modules
 
 
-def test_a_card_that_is_in_the_way_stays_and_gives_a_warning(tmp_path, output):
-    (source := write(tmp_path / "a.safetensors", UNET)).with_suffix(".vae.pt").touch()
-    output.with_suffix(".json").write_text("mine")
-    assert "Choose the VAE a.vae.pt" in convert(source, output)[0]
-    assert output.with_suffix(".json").read_text() == "mine"
+@pytest.mark.parametrize(
+    ("of_source", "ending", "text"),
+    [
+        (".vae.pt", ".json", "mine"),
+        (".yaml", ".yaml", "parameterization: v"),
+        (".txt", ".yaml", "parameterization: v"),
+        (".txt", ".json", '{"vae": "other.pt"}'),
+        (".txt", ".vae.pt", "weights"),
+    ],
+)
+def test_a_companion_that_is_in_the_way_stays_and_stops_the_conversion(tmp_path, output, of_source, ending, text):
+    (source := write(tmp_path / "a.safetensors", UNET)).with_suffix(of_source).write_text("the source's")
+    (obstacle := output.with_suffix(ending)).write_text(text)
+    with pytest.raises(CheckpointError, match=f"{obstacle.name} would give new.safetensors another config or VAE"):
+        convert(source, output)
+    assert (obstacle.read_text(), list(output.parent.iterdir())) == (text, [obstacle])
 
 
-def test_one_shard_alone_gets_a_warning(tmp_path, output):
-    index = write_shards(tmp_path / "model", weights())
-    assert "only one shard" in convert(index.with_name("model-00001-of-00003.safetensors"), output)[0]
+@pytest.mark.parametrize("ending", [".yaml", ".vae.pt"])
+def test_no_model_is_written_without_its_companion(tmp_path, output, monkeypatch, ending):
+    def fail(file, data):
+        raise OSError(errno.ENOSPC, "No space")
+
+    (source := write(tmp_path / "a.safetensors", UNET)).with_suffix(ending).write_text("the source's")
+    monkeypatch.setattr(companions, "write_all", fail)
+    with pytest.raises(CheckpointError, match=r"new\.(yaml|json) could not be written: No space"):
+        convert(source, output)
+    assert not any(output.parent.iterdir())
+
+
+def test_one_shard_alone_is_refused(tmp_path, output):
+    index = write_shards(tmp_path / "model", weights(shape=(2, 2)))
+    with pytest.raises(CheckpointError, match="only one shard"):
+        convert(index.with_name("model-00001-of-00003.safetensors"), output)

@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", type=Path, metavar="OUTPUT", help="a .safetensors file that does not exist yet")
     add_dtype_argument(parser)
     parser.add_argument("--drop-ema", action="store_true", help="leave out the EMA weights, which no image uses")
+    parser.add_argument("--ranks", type=int, metavar="N", help="for per-rank slices: how many processes saved them")
+    parser.add_argument("--files", type=int, metavar="N", help="with --ranks, if a rank wrote no file for some part")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -32,11 +34,16 @@ def run(options: argparse.Namespace) -> None:
         raise CommandError("OUTPUT must be a file on this machine. Nothing is uploaded.")
     output = options.output.absolute()
     require_room_for(output, 0)  # Before a download is waited for.
-    source = open_source(local_path(options.source, or_slices=True))
+    source = open_source(local_path(options.source, or_slices=True), options.ranks, options.files)
     recipe, files = plan_conversion(source, options.dtype, drop_ema=options.drop_ema), len(source.file.files)
     began = time.perf_counter()
     with tqdm(total=recipe.size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        warnings = convert(recipe, output, lambda done, total: bar.update(done - bar.n))
+
+        def advance(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        recipe = convert(recipe, output, advance)
     seconds = time.perf_counter() - began
     result = {
         "name": output.name,
@@ -47,10 +54,10 @@ def run(options: argparse.Namespace) -> None:
         "cast": recipe.cast_tensors,
         "dropped": recipe.dropped_tensors,
         "seconds": seconds,
-        "warnings": warnings,
+        "warnings": recipe.notes,
     }
-    for warning in warnings:
-        print(f"warmload: warning: {printable(warning)}", file=sys.stderr)
+    for note in recipe.notes:
+        print(f"warmload: note: {printable(note)}", file=sys.stderr)
     summary = (
         f"Wrote {output.name} in {format_seconds(seconds)}: {format_bytes(recipe.size)} from "
         f"{format_bytes(source.file.size)} in {files} file{'s' * (files > 1)}, {len(recipe.layout)} tensors "

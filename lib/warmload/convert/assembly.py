@@ -1,11 +1,9 @@
 """Putting the new file's bytes together in RAM, in order, one batch at a time."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,13 +14,11 @@ from ..loading.sources import FileSource
 from ..loading.stream import Stream
 from ..loading.transfer import Transfer
 from ..units import MIB
+from .ranges import finite_peak_of, is_in_range, peak_of
 from .recipe import Recipe
 from .source import Slice, Whole
 
 BATCH_BYTES = 64 * MIB
-
-_FP16_INFINITY = 0x7C00
-_SIGN = 0x8000
 
 
 class Band(NamedTuple):
@@ -54,16 +50,19 @@ def batches_of(recipe: Recipe) -> Iterator[list[Band]]:
 
 def assemble(
     batch: Sequence[Band], room: Tensor, source: FileSource, before_each_read: Callable[[], None]
-) -> Counter[str]:
-    """Fills `room`. Returns how many values of each tensor have overflowed fp16."""
+) -> list[tuple[str, float]]:
+    """Fills `room`. Returns the name and the largest finite magnitude of each band that was cast."""
     rooms = room.split([band.nbytes for band in batch])
     bands = [(band, raw.view(band.dtype).view(band.shape)) for band, raw in zip(batch, rooms, strict=True)]
     _read(source, [(run, values[where]) for band, values in bands for run, where in band.parts], before_each_read)
-    overflows: Counter[str] = Counter()
-    for band, values in bands:
-        if band.dtype == torch.float16 != band.parts[0][0].dtype and not _is_finite(values):
-            overflows[band.name] += sum(_count_overflows(source, run, before_each_read) for run, _ in band.parts)
-    return +overflows
+
+    def peak(band: Band, values: Tensor) -> float:
+        if is_in_range(found := peak_of(values), band.dtype):
+            return found
+        # Only the stored values tell whether the cast made these infinities or zeros.
+        return max(_stored_peak(source, run, before_each_read) for run, _ in band.parts)
+
+    return [(band.name, peak(band, values)) for band, values in bands if band.dtype != band.parts[0][0].dtype]
 
 
 def _bands_of(tensor: StoredTensor, whole: Whole) -> Iterator[Band]:
@@ -95,14 +94,6 @@ def _read(source: FileSource, runs: list[tuple[StoredTensor, Tensor]], before_ea
     Stream(source, plan_spans(run for run, _ in runs), transfer).run(before_each_read=before_each_read)
 
 
-def _is_finite(halves: Tensor) -> bool:
-    """By their bits, which is many times faster than fp16 arithmetic on a processor."""
-    bits = halves.numpy()
-    return bool(bits.view(np.int16).max() < _FP16_INFINITY and bits.view(np.uint16).max() < _SIGN | _FP16_INFINITY)
-
-
-def _count_overflows(source: FileSource, run: StoredTensor, before_each_read: Callable[[], None]) -> int:
-    """Reads the run again, since an infinity that was stored is no overflow."""
+def _stored_peak(source: FileSource, run: StoredTensor, before_each_read: Callable[[], None]) -> float:
     _read(source, [(run, values := run.empty())], before_each_read)
-    pieces = (piece.double() for piece in values.view(-1).split(MIB))
-    return sum(int((piece.isfinite() & piece.half().float().isinf()).sum()) for piece in pieces)
+    return finite_peak_of(values)

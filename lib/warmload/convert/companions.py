@@ -2,9 +2,14 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+from ..checkpoint.errors import CheckpointError, explaining_os_errors
+from ..loading.files import write_all
+from .output import new_file
 
 _VAE_ENDINGS = (".vae.ckpt", ".vae.pt", ".vae.safetensors")
 
@@ -16,49 +21,65 @@ def vae_beside(checkpoint: Path) -> str | None:
     return next((vae.name for vae in candidates if os.path.isfile(vae)), None)
 
 
-def write_companions(source: Path, output: Path, find_vae: FindVae) -> list[str]:
-    """Returns the warnings."""
-    if source.with_suffix("") == output.with_suffix(""):
-        return []
-    return [*_copy_config(source, output), *_keep_vae(source, output, find_vae)]
+def draws_with_ema(checkpoint: Path) -> bool:
+    """A1111 does, if the config asks for it."""
+    return re.search(rb"(?im)^[^#\n]*\buse_ema: *(true|yes|on)\b", _config(checkpoint) or b"") is not None
 
 
-def _copy_config(source: Path, output: Path) -> list[str]:
+def companion_in_the_way(source: Path, output: Path, find_vae: FindVae) -> str | None:
+    """The name of a file that would give the output another config or VAE than the source has."""
+    config, card = output.with_suffix(".yaml"), output.with_suffix(".json")
+    if os.path.lexists(config) and (not os.path.isfile(config) or _config(output) != _config(source)):
+        return config.name
+    wanted = _modules(source, find_vae)
+    if _modules(output, find_vae) == wanted:
+        return None
+    if os.path.lexists(card):
+        return card.name
+    return None if "vae" in wanted else find_vae(output)
+
+
+def require_free_companions(source: Path, output: Path, find_vae: FindVae) -> None:
+    if name := companion_in_the_way(source, output, find_vae):
+        raise CheckpointError(
+            f"{name} would give {output.name} another config or VAE than {source.name} has. "
+            "Choose another name for the new file, or move that one away."
+        )
+
+
+def write_companions(source: Path, output: Path, find_vae: FindVae) -> None:
+    """An interrupted run may have written them already."""
+    require_free_companions(source, output, find_vae)
+    if (config := _config(source)) is not None and _config(output) is None:
+        _write_new(output.with_suffix(".yaml"), config)
+    # The rest of the source's card may describe the source's bytes.
+    if (modules := _modules(source, find_vae)) != _modules(output, find_vae):
+        _write_new(output.with_suffix(".json"), json.dumps(modules).encode())
+
+
+def _config(checkpoint: Path) -> bytes | None:
     """A web UI takes the prediction type from it."""
-    config, copy = source.with_suffix(".yaml"), output.with_suffix(".yaml")
-    try:
-        if os.path.isfile(config):
-            _write_new(copy, config.read_bytes())
-    except OSError as error:
-        return [f"{config.name} could not be copied to {copy.name} ({error.strerror}). The new file needs that config."]
-    return []
+    with explaining_os_errors(path := checkpoint.with_suffix(".yaml")):
+        return path.read_bytes() if os.path.isfile(path) else None
 
 
-def _keep_vae(source: Path, output: Path, find_vae: FindVae) -> list[str]:
-    """In the new file's card. The rest of the source's card may describe the source's bytes."""
-    card, preferred = output.with_suffix(".json"), _preferences(source)
-    if "vae" not in preferred and (vae := find_vae(source)):
+def _modules(checkpoint: Path, find_vae: FindVae) -> dict[str, object]:
+    preferred = _preferences(checkpoint)
+    if "vae" not in preferred and (vae := find_vae(checkpoint)):
         preferred["vae"] = vae
-    try:
-        if preferred and _preferences(output) != preferred:
-            _write_new(card, json.dumps(preferred).encode())
-    except OSError as error:
-        chosen = preferred.get("vae_te", preferred.get("vae"))
-        names = (", ".join(map(str, chosen)) or "None") if isinstance(chosen, list) else chosen
-        return [f"{card.name} could not be written ({error.strerror}). Choose the VAE {names} for the new file."]
-    return []
+    return preferred
 
 
 def _preferences(checkpoint: Path) -> dict[str, object]:
     """A card's `vae`, and `vae_te`, which is Forge's list of a VAE and text encoders."""
-    with suppress(OSError, ValueError, AttributeError, RecursionError):  # The web UI passes over a damaged card too.
-        card = json.loads(checkpoint.with_suffix(".json").read_text("utf-8"))
+    with explaining_os_errors(path := checkpoint.with_suffix(".json")):
+        text = path.read_bytes() if os.path.isfile(path) else b"{}"
+    with suppress(ValueError, AttributeError, RecursionError):  # The web UI passes over a damaged card too.
+        card = json.loads(text.decode())
         return {key: card[key] for key in ("vae", "vae_te") if card.get(key) not in (None, "", "Automatic")}
     return {}
 
 
 def _write_new(path: Path, text: bytes) -> None:
-    """An interrupted run may have written it already."""
-    if not path.is_file() or path.read_bytes() != text:
-        with path.open("xb") as file:
-            file.write(text)
+    with new_file(path) as file:
+        write_all(file, memoryview(text))

@@ -1,25 +1,40 @@
-"""What the new file will hold, worked out from the headers alone."""
+"""What the new file will hold."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
 from ..checkpoint.contents import CHECKPOINT, identify, used_names
 from ..checkpoint.dtypes import is_castable
+from ..checkpoint.errors import CheckpointError, quoted
 from ..checkpoint.header import StoredTensor
 from ..checkpoint.writing import encode_header
 from ..loading.plan import pack
+from .companions import draws_with_ema
+from .quantised import quantised_tensors
 from .source import Source, Whole
 
-_SCALE_MARKS = ("scaled_fp8", "scale_weight", "scale_input", "weight_scale", "input_scale", "absmax", "quant_")
+_EXACT_ENDINGS = ("position_ids", "inv_freq", ".sigmas")  # Rounding would move positions and noise levels.
+_NAMED_TENSORS = 3
 
 
 @dataclass(frozen=True)
 class Recipe:
     source: Source
-    layout: dict[str, StoredTensor]  # In the order of writing.
-    header: bytes
-    warnings: tuple[str, ...]
+    dtypes: dict[str, torch.dtype]
+    is_quantised: bool
+    out_of_range: tuple[str, ...] = ()  # The tensors that are not cast after all. Only their values tell.
+
+    @cached_property
+    def layout(self) -> dict[str, StoredTensor]:
+        """In the order of writing."""
+        return pack((name, dtype, self.source.tensors[name].shape) for name, dtype in self.dtypes.items())
+
+    @cached_property
+    def header(self) -> bytes:
+        return encode_header(self.layout.values(), self.source.metadata)
 
     @property
     def size(self) -> int:
@@ -27,35 +42,46 @@ class Recipe:
 
     @property
     def cast_tensors(self) -> int:
-        return sum(tensor.dtype != self.source.tensors[name].dtype for name, tensor in self.layout.items())
+        return sum(dtype != self.source.tensors[name].dtype for name, dtype in self.dtypes.items())
 
     @property
     def dropped_tensors(self) -> int:
-        return len(self.source.tensors) - len(self.layout)
+        return len(self.source.tensors) - len(self.dtypes)
+
+    @property
+    def notes(self) -> list[str]:
+        """Why the file is larger than its precision suggests."""
+        notes = ["The quantised layers keep their precision."] * self.is_quantised
+        if names := self.out_of_range:
+            rest = len(names) - _NAMED_TENSORS
+            some = ", ".join(map(quoted, names[:_NAMED_TENSORS])) + f" and {rest} more" * (rest > 0)
+            notes.append(f"Tensors with values too large or too small for the new precision keep their own: {some}.")
+        return notes
+
+    def keeping(self, names: Collection[str]) -> "Recipe":
+        stored = {name: self.source.tensors[name].dtype for name in names}
+        return replace(self, dtypes=self.dtypes | stored, out_of_range=(*self.out_of_range, *names))
 
 
 def plan_conversion(
     source: Source, dtype: torch.dtype | None = None, *, drop_ema: bool = False, only_to_shrink: bool = False
 ) -> Recipe:
+    """Reads no weights."""
+    if source.doubt:
+        raise CheckpointError(source.doubt)
     shapes = {name: whole.shape for name, whole in source.tensors.items()}
     is_checkpoint = identify(shapes).kind == CHECKPOINT
-    is_quantised = any(map(_is_scale, shapes))
+    quantised = set() if dtype is None else quantised_tensors(source)
 
     def dtype_for(name: str, whole: Whole) -> torch.dtype:
-        is_packed = is_quantised and (whole.dtype.itemsize == 1 or _is_scale(name))
         # Markers such as v_pred, and the noise schedule, which the web UIs keep in full precision.
         is_setting = 0 in whole.shape or (is_checkpoint and ("." not in name or name.startswith("edm_")))
-        if dtype is None or not is_castable(whole.dtype) or is_packed or is_setting:
+        must_stay = is_setting or name in quantised or name.endswith(_EXACT_ENDINGS)
+        if dtype is None or not is_castable(whole.dtype) or must_stay:
             return whole.dtype
         return whole.dtype if only_to_shrink and whole.dtype.itemsize <= dtype.itemsize else dtype
 
     names = used_names(shapes) if drop_ema else list(shapes)
-    layout = pack((name, dtype_for(name, source.tensors[name]), shapes[name]) for name in names)
-    warnings = source.warnings
-    if dtype is not None and is_quantised:
-        warnings += ("The quantised weights and their scales keep their precision.",)
-    return Recipe(source, layout, encode_header(layout.values(), source.metadata), warnings)
-
-
-def _is_scale(name: str) -> bool:
-    return any(mark in name for mark in _SCALE_MARKS) and "quant_conv" not in name  # That one is a VAE's layer.
+    if len(names) < len(shapes) and draws_with_ema(path := source.file.path):
+        raise CheckpointError(f"{path.name} draws with its EMA weights, as its .yaml says. Leave out --drop-ema.")
+    return Recipe(source, {name: dtype_for(name, source.tensors[name]) for name in names}, bool(quantised))

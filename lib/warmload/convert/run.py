@@ -1,7 +1,6 @@
 """One conversion: each batch is assembled while the one before it is written."""
 
 import io
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -12,11 +11,17 @@ from ..loading.files import write_all
 from ..loading.memory import allocate, as_memoryview
 from ..loading.sources import FileSource
 from .assembly import assemble, batches_of
-from .companions import FindVae, vae_beside, write_companions
+from .companions import FindVae, require_free_companions, vae_beside, write_companions
 from .output import new_file, require_room_for
+from .ranges import is_in_range
 from .recipe import Recipe
 
-_NAMED_TENSORS = 3
+
+class _OutOfRangeError(Exception):
+    """The header that is already written promises a precision that these tensors cannot take."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
 
 
 def convert(
@@ -25,23 +30,32 @@ def convert(
     on_progress: Callable[[int, int], object] = lambda done, total: None,
     before_each_read: Callable[[], None] = lambda: None,
     find_vae: FindVae = vae_beside,
-) -> list[str]:
-    """Writes strictly in sequence. Returns the warnings."""
-    require_room_for(output, recipe.size)
-    with new_file(output) as file:
-        overflows = _write(recipe, file, on_progress, before_each_read)
-        # First, so that the model is never without them.
-        about_companions = write_companions(recipe.source.file.path, output, find_vae)
-    return [*recipe.warnings, *_describe(overflows), *about_companions]
+) -> Recipe:
+    """Writes strictly in sequence, and returns what it wrote.
+
+    Few models have a tensor that cannot be cast, so those are read twice, rather than every model.
+    """
+    require_free_companions(recipe.source.file.path, output, find_vae)
+    while True:
+        require_room_for(output, recipe.size)
+        try:
+            with new_file(output) as file:
+                _write(recipe, file, on_progress, before_each_read)
+                # First, so that the model is never without them.
+                write_companions(recipe.source.file.path, output, find_vae)
+        except _OutOfRangeError as error:
+            recipe = recipe.keeping(error.names)
+        else:
+            return recipe
 
 
 def _write(
     recipe: Recipe, file: io.FileIO, on_progress: Callable[[int, int], object], before_each_read: Callable[[], None]
-) -> Counter[str]:
+) -> None:
     model, batches, size = recipe.source.file, list(batches_of(recipe)), recipe.size
     sizes = [sum(band.nbytes for band in batch) for batch in batches]
     buffers = [allocate(max(sizes)) for _ in sizes[:2]]
-    overflows: Counter[str] = Counter()
+    peaks: dict[str, float] = {}
     done = len(recipe.header)
     with (
         closing(FileSource(model, len(model.files) * SHARD_STRIDE)) as source,
@@ -50,21 +64,12 @@ def _write(
         writing = writer.submit(write_all, file, memoryview(recipe.header))
         for turn, (batch, nbytes) in enumerate(zip(batches, sizes, strict=True)):
             room = buffers[turn % 2][:nbytes]
-            overflows.update(assemble(batch, room, source, before_each_read))
+            for name, peak in assemble(batch, room, source, before_each_read):
+                peaks[name] = max(peak, peaks.get(name, 0))
             writing.result()
             writing = writer.submit(write_all, file, as_memoryview(room))
             on_progress(done := done + nbytes, size)
         writing.result()
     source.require_one_version()
-    return overflows
-
-
-def _describe(overflows: Counter[str]) -> list[str]:
-    if not overflows:
-        return []
-    names = ", ".join(list(overflows)[:_NAMED_TENSORS]) + (" and more" if len(overflows) > _NAMED_TENSORS else "")
-    count = sum(overflows.values())
-    return [
-        f"{count} value{'s' * (count > 1)} overflowed fp16 and became infinite, in {names}. "
-        "Images may come out black. Convert to bf16, or keep the original."
-    ]
+    if names := [name for name, peak in peaks.items() if peak and not is_in_range(peak, recipe.dtypes[name])]:
+        raise _OutOfRangeError(names)

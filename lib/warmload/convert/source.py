@@ -11,16 +11,16 @@ from typing import NamedTuple
 import torch
 
 from ..checkpoint.bounded_json import BeyondLimitsError, parse_json
-from ..checkpoint.errors import CheckpointError, IncompleteError, explaining_os_errors
+from ..checkpoint.errors import CheckpointError, explaining_os_errors, quoted
 from ..checkpoint.foreign import is_safetensors
 from ..checkpoint.header import Header, StoredTensor
 from ..checkpoint.identity import SHARD_STRIDE, FileIdentity, PathLike
 from ..checkpoint.index import RANK_FILE, is_index, is_one_of_several_shards
 from ..checkpoint.shards import find_model, header_of, headers_of_shards, joined
+from .ranks import ONE_SAVE, absent_file, doubt_about
 
 _OFFSETS_KEY = "DCP_SHARDING_INFO"  # In the metadata that torch.distributed.checkpoint writes.
 _OF_ONE_FILE = (_OFFSETS_KEY, "DCP_VERSION")
-_ONE_SAVE = "The folder must hold all the files of one save, and no others."
 
 
 class Slice(NamedTuple):
@@ -43,21 +43,31 @@ class Source:
     file: FileIdentity
     tensors: dict[str, Whole]
     metadata: dict[str, str]
-    warnings: tuple[str, ...] = ()
+    doubt: str | None = None  # Why it may be incomplete. It can then be listed, but not converted.
 
 
-def open_source(path: PathLike) -> Source:
-    """One rank's file stands for all those beside it."""
+def open_source(path: PathLike, ranks: int | None = None, file_count: int | None = None) -> Source:
+    """One rank's file stands for all those beside it. The numbers are those of the save, as the user states them."""
     if files := _possible_slices(Path(path).absolute()):
         headers = headers_of_shards(files)
         if RANK_FILE.fullmatch(files[0].path.name) or all(_OFFSETS_KEY in header.metadata for header in headers):
-            return _from_slices(files, headers)
+            return _from_slices(files, headers, ranks, file_count)
     model = find_model(path)
-    header = header_of(model)
-    tensors = {name: Whole(t.dtype, t.shape, [Slice(t, (0,) * len(t.shape))]) for name, t in header.tensors.items()}
-    if is_one_of_several_shards(name := model.path.name):
-        return Source(model, tensors, header.metadata, (f"{name} is only one shard. To merge all, name their index.",))
-    return Source(model, tensors, _lasting_metadata(header) if model.shards else header.metadata)
+    name, header = model.path.name, header_of(model)
+    if is_one_of_several_shards(name):
+        raise CheckpointError(f"{name} is only one shard of a model. To merge them all, name their index or folder.")
+    if (ranks, file_count) != (None, None):
+        raise CheckpointError(f"{name} is not a folder of per-rank slices. Leave out --ranks and --files.")
+    headers = headers_of_shards(model.shards) if model.shards else [header]
+    for file, each in zip(model.files, headers, strict=True):
+        if _OFFSETS_KEY in each.metadata and any(map(any, _offsets_in(file, each).values())):
+            raise CheckpointError(f"{file.path.name} holds only one rank's slices. Name the folder of all the ranks.")
+    tensors = {key: Whole(t.dtype, t.shape, [Slice(t, (0,) * len(t.shape))]) for key, t in header.tensors.items()}
+    return Source(model, tensors, _merged_metadata(model.files, headers) if model.shards else header.metadata)
+
+
+def is_about_quantisation(metadata_key: str) -> bool:
+    return "quant" in metadata_key.lower()
 
 
 def _possible_slices(path: Path) -> list[FileIdentity]:
@@ -73,18 +83,26 @@ def _possible_slices(path: Path) -> list[FileIdentity]:
     return [FileIdentity.of(folder / name) for name in chosen]
 
 
-def _from_slices(files: list[FileIdentity], headers: list[Header]) -> Source:
+def _from_slices(files: list[FileIdentity], headers: list[Header], ranks: int | None, file_count: int | None) -> Source:
     slices: dict[str, list[Slice]] = {}
     for file, header in zip(files, headers, strict=True):
         for name, offsets in _offsets_in(file, header).items():
             slices.setdefault(name, []).append(Slice(header.tensors[name], offsets))
-    warnings = _check_names([file.path.name for file in files])
+    doubt = doubt_about(files[0].path.parent.name, [file.path.name for file in files], ranks, file_count)
     tensors = {name: _put_together(name, each, files) for name, each in slices.items()}
-    return Source(files[0].with_shards(files), tensors, _lasting_metadata(joined({}, headers)), warnings)
+    return Source(files[0].with_shards(files), tensors, _merged_metadata(files, headers), doubt)
 
 
-def _lasting_metadata(header: Header) -> dict[str, str]:
-    return {key: value for key, value in header.metadata.items() if key not in _OF_ONE_FILE}
+def _merged_metadata(files: Sequence[FileIdentity], headers: Sequence[Header]) -> dict[str, str]:
+    merged = {key: value for key, value in joined({}, headers).metadata.items() if key not in _OF_ONE_FILE}
+    for file, header in zip(files, headers, strict=True):
+        for key in filter(is_about_quantisation, header.metadata):
+            if header.metadata[key] != merged[key]:
+                raise CheckpointError(
+                    f"{file.path.name} describes its quantisation, in {quoted(key)}, unlike the files before it, "
+                    "and one file can hold only one description. Get the model's single-file version."
+                )
+    return merged
 
 
 def _offsets_in(file: FileIdentity, header: Header) -> dict[str, tuple[int, ...]]:
@@ -101,29 +119,6 @@ def _offsets_in(file: FileIdentity, header: Header) -> dict[str, tuple[int, ...]
     return offsets
 
 
-def _check_names(names: list[str]) -> tuple[str, ...]:
-    """No file records the number of ranks or a tensor's whole shape, so a missing last rank leaves no gap."""
-    matches = [match for name in names if (match := RANK_FILE.fullmatch(name))]
-    if not matches:
-        return ()
-    found = {(int(match["rank"]), int(match["part"])) for match in matches}
-    ranks, parts = max(rank for rank, _ in found), max(int(match["parts"]) for match in matches)
-
-    def file_name(rank: int, part: int) -> str:
-        return f"shard-{rank:05}-model-{part:05}-of-{parts:05}.safetensors"
-
-    unseen_parts = set(range(1, parts + 1)) - {part for _, part in found}
-    if unseen_parts:
-        raise IncompleteError(f"{file_name(1, min(unseen_parts))} is missing, from every rank. {_ONE_SAVE}")
-    if ranks == 1:
-        return ("Only the first rank's files are here. If the save had more ranks, its tensors are now cut short.",)
-    # A rank writes no file for a part of which it holds nothing.
-    absent = ((rank, part) for rank in range(1, ranks + 1) for part in range(1, parts + 1) if (rank, part) not in found)
-    return tuple(
-        f"{file_name(*each)} is not there. If it was saved, tensors are cut short." for each in islice(absent, 3)
-    )
-
-
 def _put_together(name: str, slices: list[Slice], files: list[FileIdentity]) -> Whole:
     def file_of(each: Slice) -> str:
         return files[each.stored.start // SHARD_STRIDE].path.name
@@ -131,14 +126,15 @@ def _put_together(name: str, slices: list[Slice], files: list[FileIdentity]) -> 
     first = slices[0]
     for other in slices:
         if (other.stored.dtype, len(other.offsets)) != (first.stored.dtype, len(first.offsets)):
-            raise CheckpointError(f"{file_of(first)} and {file_of(other)} disagree about what {name!r} is. {_ONE_SAVE}")
+            raise CheckpointError(f"{file_of(first)} and {file_of(other)} disagree about what {name!r} is. {ONE_SAVE}")
     filled = [each for each in slices if each.stored.nbytes] or slices
     shape = tuple(map(max, zip(*(each.ends for each in filled), strict=True)))
     if pair := _overlapping([each for each in filled if each.stored.nbytes]):
-        raise CheckpointError(f"The slices of {name!r} in {' and '.join(map(file_of, pair))} overlap. {_ONE_SAVE}")
+        raise CheckpointError(f"The slices of {name!r} in {' and '.join(map(file_of, pair))} overlap. {ONE_SAVE}")
     if sum(math.prod(each.stored.shape) for each in filled) != math.prod(shape):
-        absent = " ".join(warning.partition(". ")[0] + "." for warning in _check_names([f.path.name for f in files]))
-        raise CheckpointError(f"The slices of {name!r} leave a gap. {absent or _ONE_SAVE}")
+        absent = absent_file([file.path.name for file in files])
+        cause = f"{absent} is not there. " if absent else ""
+        raise CheckpointError(f"The slices of {name!r} leave a gap. {cause}{ONE_SAVE}")
     return Whole(first.stored.dtype, shape, filled)
 
 

@@ -13,6 +13,7 @@ from ..catalog.catalog import Model
 from ..checkpoint.errors import CheckpointError, ReadStoppedError
 from ..checkpoint.shards import is_parsed_by_us, merged_stem
 from ..console import say
+from ..convert.companions import companion_in_the_way, draws_with_ema
 from ..convert.output import require_room_for
 from ..convert.recipe import Recipe, plan_conversion
 from ..convert.run import convert
@@ -64,18 +65,20 @@ class Optimiser:
             source = open_source(model.path)
             if model.found.shards:
                 recipe, folder = plan_conversion(source), model.path.parents[model.name.count("/")]
-                output = _unused_name(folder, merged_stem(PurePosixPath(model.name)))
+                output = self._unused_name(model, folder, merged_stem(PurePosixPath(model.name)))
             else:
-                recipe = plan_conversion(source, torch.float16, drop_ema=True, only_to_shrink=True)
-                output = _unused_name(
-                    model.path.parent, f"{model.path.stem}-{'fp16' if recipe.cast_tensors else 'pruned'}"
+                recipe = plan_conversion(
+                    source, torch.float16, drop_ema=not draws_with_ema(model.path), only_to_shrink=True
+                )
+                output = self._unused_name(
+                    model, model.path.parent, f"{model.path.stem}-{'fp16' if recipe.cast_tensors else 'pruned'}"
                 )
                 if recipe.size > source.file.size * (1 - _WORTH_SHARE):
                     raise RefusedError(f"{model.name} would hardly get smaller.")
             require_room_for(output, recipe.size)
         except CheckpointError as error:
             raise RefusedError(str(error)) from error
-        return Offer(recipe, output, " ".join([_describe(recipe, output), *recipe.warnings]))
+        return Offer(recipe, output, " ".join([_describe(recipe, output), *recipe.notes]))
 
     def start(self, model: Model) -> None:
         with self._lock:
@@ -101,8 +104,8 @@ class Optimiser:
 
         name = offer.output.name
         try:
-            warnings = convert(offer.recipe, offer.output, recorder.advance, wait_for_turn, self._host.namesake_vae)
-            outcome = " ".join([f"{name} is written, {format_bytes(offer.recipe.size)}.", *warnings]), not warnings
+            written = convert(offer.recipe, offer.output, recorder.advance, wait_for_turn, self._host.namesake_vae)
+            outcome = " ".join([f"{name} is written, {format_bytes(written.size)}.", *written.notes]), True
         except ReadStoppedError:
             outcome = f"Writing {name} was cancelled, and nothing of it is left.", True
         except Exception as error:
@@ -110,10 +113,11 @@ class Optimiser:
         say(outcome[0])
         self.outcome, self.running = outcome, None
 
+    def _unused_name(self, model: Model, folder: Path, stem: str) -> Path:
+        def is_free(path: Path) -> bool:
+            return not os.path.lexists(path) and not companion_in_the_way(model.path, path, self._host.namesake_vae)
 
-def _unused_name(folder: Path, stem: str) -> Path:
-    names = (folder / f"{stem}{f'-{number}' * (number > 1)}.safetensors" for number in count(1))
-    return next(path for path in names if not os.path.lexists(path))
+        return next(filter(is_free, (folder / f"{stem}{f'-{n}' * (n > 1)}.safetensors" for n in count(1))))
 
 
 def _describe(recipe: Recipe, output: Path) -> str:
