@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -38,7 +39,7 @@ def quantised_tensors(source: Source) -> set[str]:
     return found
 
 
-def _descriptions(metadata: Mapping[str, str]) -> Iterator[dict[str, object]]:
+def _descriptions(metadata: Mapping[str, str]) -> Iterator[dict[str, Any]]:
     for key in filter(is_about_quantisation, metadata):
         with suppress(ValueError, BeyondLimitsError):
             if isinstance(description := parse_json(metadata[key].encode()), dict) and description:
