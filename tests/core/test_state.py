@@ -47,6 +47,19 @@ def test_format_1_opens_whole(tmp_path):
     )
 
 
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_remembered_headers_of_each_format_come_to_know_their_file(tmp_path, version):
+    shutil.copy(FORMAT_1.with_name(version) / "headers.json", tmp_path)
+    found = Found(Path("a.safetensors"), 2132630030, 1766670000000000000, mark="249c6ab424061d383a6694778ecae4c6")
+    (known := KnownFacts(tmp_path)).load()
+    assert known.of(found) == Facts("SD 1.x", "fp16", 2132470614)
+    assert known.of(found._replace(mark="another")) is None
+    known.save([found.path])
+    assert json.loads((tmp_path / "headers.json").read_text()) == json.loads(
+        (FORMAT_1.with_name("2") / "headers.json").read_text()
+    )
+
+
 def test_the_history_comes_back_as_it_was_with_later_amendments(tmp_path):
     log = log_in(tmp_path)
     with log.recording("a\udcff.safetensors") as recorder:

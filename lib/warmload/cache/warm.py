@@ -107,11 +107,15 @@ class WarmCache:
 
     def header_of(self, file: FileIdentity) -> Header | None:
         """The header of a file that is in RAM. Older versions of that file are dropped."""
+        self.drop_other_versions(file)
+        with self._lock:
+            return next((entry.header for entry in self._usable(file)), None)
+
+    def drop_other_versions(self, file: FileIdentity) -> None:
         with self._lock:
             for entry in self._entries:
                 entry.is_outdated |= entry.file.path == file.path and entry.file != file
             self._tidy()
-            return next((entry.header for entry in self._usable(file)), None)
 
     def note_use(self, file: FileIdentity) -> None:
         """Called once for each load, whether or not the cache took part."""

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Collection
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..checkpoint.contents import CHECKPOINT, identify, refuse_add_ons, used_names
 from ..checkpoint.dtypes import describe_precision
@@ -20,7 +20,7 @@ from ..state import StateFile
 from ..timing.log import explain
 from .folder import Found
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,14 @@ def examine(found: Found) -> Facts:
     return Facts(architecture, precision + " with EMA" * has_ema, sum(tensor.nbytes for tensor in used))
 
 
-_Known = dict[str, tuple[int, int, Facts]]  # By path: the size, the date and the facts.
+class _Row(NamedTuple):
+    size: int
+    modified_ns: int
+    facts: Facts
+    mark: str | None  # Format 1 has none.
+
+
+_Known = dict[str, _Row]  # By path.
 
 
 class KnownFacts:
@@ -77,18 +84,22 @@ class KnownFacts:
                 self._known, self._is_loaded = self.file.read() | self._known, True
 
     def of(self, found: Found) -> Facts | None:
-        size, modified_ns, facts = self._known.get(str(found.path), (None, None, None))
-        return facts if (size, modified_ns) == found.version else None
+        row = self._known.get(str(found.path))
+        if row is None or (row.size, row.modified_ns) != found.version or row.mark not in (found.mark, None):
+            return None
+        if row.mark is None:
+            self._known[str(found.path)], self._has_news = row._replace(mark=found.mark), True
+        return row.facts
 
     def learn(self, found: Found) -> Facts:
         facts = examine(found)
-        self._known[str(found.path)] = (found.size, found.modified_ns, facts)
+        self._known[str(found.path)] = _Row(found.size, found.modified_ns, facts, found.mark)
         self._has_news |= not facts.problem
         return facts
 
     def largest_file(self) -> Path | None:
         """Of those that are still there."""
-        by_size = sorted(self._known, key=lambda path: -self._known[path][0])
+        by_size = sorted(self._known, key=lambda path: -self._known[path].size)
         return next((Path(path) for path in by_size if os.path.isfile(path) and not is_index(Path(path).name)), None)
 
     def save(self, paths: Collection[Path]) -> None:
@@ -99,14 +110,15 @@ class KnownFacts:
 
     def _rows(self, kept: set[str]) -> dict[str, list[Any]]:
         return {
-            path: [size, modified_ns, *astuple(facts)[:3]]
-            for path, (size, modified_ns, facts) in self._known.copy().items()
+            path: [size, modified_ns, *astuple(facts)[:3], mark]
+            for path, (size, modified_ns, facts, mark) in self._known.copy().items()
             if path in kept and not facts.problem
         }
 
 
 def _parse(rows: Any) -> _Known:
-    return {
-        path: (int(size), int(modified_ns), Facts(str(architecture), str(precision), int(used_bytes)))
-        for path, (size, modified_ns, architecture, precision, used_bytes) in rows.items()
-    }
+    return {path: _parse_row(*row) for path, row in rows.items()}
+
+
+def _parse_row(size: Any, modified_ns: Any, architecture: Any, precision: Any, nbytes: Any, mark: Any = None) -> _Row:
+    return _Row(int(size), int(modified_ns), Facts(str(architecture), str(precision), int(nbytes)), mark)

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..checkpoint.errors import CheckpointError
-from ..checkpoint.identity import FileIdentity
+from ..checkpoint.identity import FileIdentity, stamp_of
 from ..checkpoint.index import RANK_FILE, is_index, shards_in
 from ..convert.output import UNFINISHED
+from ..storage.kinds import keeps_inodes
+from ..storage.marks import listed_marks
 from ..storage.paths import real_path
 
 Accepts = Callable[[str], bool]  # Is given a file's name.
@@ -28,6 +30,7 @@ class Found(NamedTuple):
     problem: str | None = None
     is_unfinished: bool = False
     shards: tuple["Found", ...] = ()  # Those that are there. The size and the date then cover them all.
+    mark: str = ""  # Tells apart files of one size and date, as far as a listing can.
 
     @property
     def version(self) -> tuple[int, int]:
@@ -58,8 +61,9 @@ def scan_folder(folder: Path, accepts: Accepts) -> Scan:
         _walk(scan, folder, "", (real_path(folder),), accepts)
         _gather_shards(scan.files)
     else:
-        scan.files[folder.name] = Found(folder, status.st_size, status.st_mtime_ns)
-        scan.folders_of_linked_files.add(os.path.dirname(real_path(folder)))
+        real = real_path(folder)
+        scan.files[folder.name] = _found(folder, real, status, has_inodes=keeps_inodes(real))
+        scan.folders_of_linked_files.add(os.path.dirname(real))
     return scan
 
 
@@ -87,6 +91,7 @@ def _gather_shards(files: dict[str, Found]) -> None:
             modified_ns=max(file.modified_ns for file in (files[name], *shards)),
             is_unfinished=any(shard.is_unfinished for shard in shards),
             shards=shards,
+            mark=stamp_of(*(file.mark for file in (files[name], *shards))),
         )
     for name in (name for names in groups.values() for name in names):
         files.pop(name, None)
@@ -107,13 +112,15 @@ def _walk(scan: Scan, folder: Path, prefix: str, real_parents: tuple[str, ...], 
     except OSError as error:
         scan.problems[prefix] = _why_unreadable(error)
         return
+    has_inodes = keeps_inodes(real_parents[-1])
     for name, entry in entries.items():
         is_model = accepts(name) or is_index(name)
         try:
             if entry.is_dir():
                 _enter(scan, folder / name, f"{prefix}{name}/", real_parents, accepts)
             elif is_model:
-                _add(scan, folder / name, prefix + name, entry, name + _UNFINISHED_MARK in entries)
+                if found := _look_at(scan, folder / name, entry, real_parents[-1], has_inodes=has_inodes):
+                    scan.files[prefix + name] = found._replace(is_unfinished=name + _UNFINISHED_MARK in entries)
             elif UNFINISHED.fullmatch(name):
                 scan.unfinished_conversions.add(folder / name)
             elif entry.is_symlink() and not Path(name).suffix:
@@ -134,14 +141,21 @@ def _enter(scan: Scan, folder: Path, prefix: str, real_parents: tuple[str, ...],
     _walk(scan, folder, prefix, (*real_parents, real), accepts)
 
 
-def _add(scan: Scan, path: Path, name: str, entry: os.DirEntry[str], is_unfinished: bool) -> None:
+def _look_at(scan: Scan, path: Path, entry: os.DirEntry[str], real_folder: str, *, has_inodes: bool) -> Found | None:
     status = entry.stat()  # On Windows it came with the listing, which spares a network share a request.
     if sys.platform == "win32" and time.time() - status.st_mtime < _RECENT_SECONDS:
         status = path.stat()  # The listing lags behind a file that is being written.
-    if stat.S_ISREG(status.st_mode):
-        scan.files[name] = Found(path, status.st_size, status.st_mtime_ns, None, is_unfinished)
+    real = os.path.join(real_folder, entry.name)
     if entry.is_symlink():
-        scan.folders_of_linked_files.add(os.path.dirname(real_path(path)))
+        real = real_path(path)
+        has_inodes = keeps_inodes(real)
+        scan.folders_of_linked_files.add(os.path.dirname(real))
+    return _found(path, real, status, has_inodes=has_inodes) if stat.S_ISREG(status.st_mode) else None
+
+
+def _found(path: Path, real: str, status: os.stat_result, *, has_inodes: bool) -> Found:
+    mark = stamp_of(*listed_marks(real, status, has_inodes=has_inodes))
+    return Found(path, status.st_size, status.st_mtime_ns, mark=mark)
 
 
 def _why_unreadable(error: OSError) -> str:

@@ -101,7 +101,7 @@ class FolderWatch:
             for name, found in earlier.files.items():
                 if name.startswith(prefix) and name not in scan.files:
                     why = f"The folder of {found.path.name} is unavailable. {problem}"
-                    scan.files[name] = Found(found.path, found.size, found.modified_ns, why)
+                    scan.files[name] = Found(found.path, found.size, found.modified_ns, why, mark=found.mark)
         return scan
 
     def _listen(self, events: Events, scan: Scan) -> None:

@@ -2,8 +2,12 @@
 
 import threading
 import time
+from contextlib import suppress
 
 from ..catalog.catalog import Catalog, Model
+from ..checkpoint.errors import CheckpointError
+from ..checkpoint.shards import find_model
+from ..checkpoint.stalls import if_prompt
 from ..console import say
 from ..timing.log import explain
 from .host import Host
@@ -74,5 +78,24 @@ class Upkeep:
                 self._service.cache.evict(path)
         for model in gone:
             self._service.prefetcher.failures.pop(model.path, None)
+            if (now := after.get(model.name)) is not None and _looks_alike(now, model):
+                self._drop_other_versions(now)
         self._warming.apply_pins()
         return any(before.get(name) != after.get(name) for name in self._warming.pins.names)
+
+    def _drop_other_versions(self, model: Model) -> None:
+        """The table knows what is warm or staged by size and date alone."""
+        cache, staging = self._service.cache, self._service.staging
+        is_held = any(holding.file.path == model.path for holding in cache.holdings())
+        if not (is_held or (staging is not None and model.path in staging.versions)):
+            return
+        with suppress(CheckpointError):
+            if (file := if_prompt(lambda: find_model(model.path))) is not None:
+                cache.drop_other_versions(file)
+                if staging is not None:
+                    staging.find(file)  # It removes a stale copy.
+
+
+def _looks_alike(now: Model, before: Model) -> bool:
+    """Whether it may be another file, although it has the same size and date."""
+    return now.found.version == before.found.version and now.found.mark != before.found.mark

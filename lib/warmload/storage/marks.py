@@ -35,7 +35,7 @@ def marks_of(path: Path, status: os.stat_result) -> Marks:
     real = real_path(path)
     born_ns, changed_ns = _birth_and_change(path, status)
     marks = Marks("" if real == str(path) else real, born_ns=born_ns, changed_ns=changed_ns)
-    if keeps_inodes(real):
+    if keeps_inodes(real) and os.path.samestat(status, path.stat()):  # Some mounts pass for local drives.
         # Python 3.12 widened a volume's serial number, and web UIs with different Pythons share staged copies.
         marks = marks._replace(device=status.st_dev & 0xFFFFFFFF, inode=status.st_ino)
     # A mount that lacks a birth time may report the date in its place.
@@ -43,6 +43,15 @@ def marks_of(path: Path, status: os.stat_result) -> Marks:
         return marks
     seen_as = marks, status.st_mtime_ns, status.st_dev, status.st_ino
     return marks._replace(digest=_digest_of_samples(path, status.st_size, seen_as))
+
+
+def listed_marks(real: str, status: os.stat_result, *, has_inodes: bool) -> tuple[str | int, ...]:
+    """For a scan, which has a status from the folder's listing. A mount or a share is asked nothing more."""
+    if not has_inodes:
+        return real, status.st_ctime_ns
+    if sys.platform == "win32":  # Its listings have no file id.
+        return real, *_birth_and_change(Path(real), status)
+    return real, status.st_ctime_ns, status.st_ino
 
 
 @lru_cache(maxsize=4096)

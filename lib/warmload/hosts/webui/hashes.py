@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from modules import cache, hashes, sd_models, shared
@@ -18,6 +17,9 @@ from ...console import say
 from ...loading.hashing import HashJob
 from ..patches import Function
 
+STORE = "warmload-hashed-files-1"  # A section of the host's own cache. The number is the format's version.
+
+_CHECKPOINTS = "checkpoint/"
 _BRIEF_WAIT_SECONDS = 0.25
 
 
@@ -37,7 +39,6 @@ class Hashes:
         self._retitles_selection = retitles_selection
         self._lock = threading.RLock()
         self._pending: dict[str, _Pending] = {}  # By file name, newest last.
-        self._seen: dict[Path, FileIdentity] = {}
         self._failed: dict[str, FileIdentity] = {}
         self._pauses = 0
         self._awaited: list[str] = []
@@ -47,27 +48,22 @@ class Hashes:
 
     def begin(self, info: Any, file: FileIdentity) -> HashJob | None:
         """Returns a job for the load to feed, unless the hash is known, unwanted or already under way."""
-        replaced = self._seen.get(file.path, file) != file
-        self._seen[file.path] = file
         self._failed.pop(info.filename, None)
         with self._lock:
             earlier = self._pending.pop(info.filename, None)
-            if earlier is not None and not replaced:
+            if earlier is not None and earlier.job.file == file:
                 earlier.info = info
                 self._pending[info.filename] = earlier
                 return None
         if earlier is not None:
             earlier.job.cancel()
 
-        known, modified = cache.cache("hashes"), os.path.getmtime(info.filename)
-        entry = known.get(_key(info))
-        # The host trusts an old hash if the file's date went backwards.
-        if entry and (replaced or (entry.get("mtime") != modified and not shared.cmd_opts.no_hashing)):
-            del known[_key(info)]
+        modified = os.path.getmtime(info.filename)
+        _forget_if_of_another_file(_key(info), file, modified)
         if shared.cmd_opts.no_hashing or hashes.sha256_from_cache(info.filename, _key(info)):
             return None
         if sha256 := self.recorded(file):
-            _remember(info, modified, sha256)
+            _remember(info, file, modified, sha256)
             return None
         may_read = threading.Event()
         job = HashJob(file, may_read, partial(self._on_done, info.filename), partial(self._must_wait, info.filename))
@@ -107,7 +103,12 @@ class Hashes:
             if getattr(self._deferring, "active", False):
                 return None
             self.wait_for(filename)
-        return original(filename, title, use_addnet_hash)
+        is_new = title.startswith(_CHECKPOINTS) and not (use_addnet_hash or hashes.sha256_from_cache(filename, title))
+        sha256 = original(filename, title, use_addnet_hash)
+        if is_new and sha256:  # The host has read the file by itself.
+            with suppress(CheckpointError):
+                cache.cache(STORE)[title] = FileIdentity.of(filename).stamp
+        return sha256
 
     def wait_for(self, filename: str) -> None:
         with self._lock:
@@ -167,7 +168,7 @@ class Hashes:
                 return
             try:
                 if job.sha256 is not None:
-                    _remember(pending.info, pending.modified, job.sha256)
+                    _remember(pending.info, job.file, pending.modified, job.sha256)
                 else:
                     self._failed[filename] = job.file
             finally:
@@ -200,7 +201,21 @@ class Hashes:
                     shared.opts.data["sd_checkpoint_hash"] = info.sha256
 
 
-def _remember(info: Any, modified: float, sha256: str) -> None:
+def _forget_if_of_another_file(key: str, file: FileIdentity, modified: float) -> None:
+    """The host trusts a hash unless the file's date has gone forwards. One that has no stamp yet gets this file's."""
+    known, stamps = cache.cache("hashes"), cache.cache(STORE)
+    entry, stamp = known.get(key), stamps.get(key)
+    if not entry:
+        return
+    has_other_date = entry.get("mtime") != modified
+    if stamp not in (None, file.stamp) or (has_other_date and not shared.cmd_opts.no_hashing):
+        del known[key]
+    elif stamp is None:
+        stamps[key] = file.stamp
+
+
+def _remember(info: Any, file: FileIdentity, modified: float, sha256: str) -> None:
+    cache.cache(STORE)[_key(info)] = file.stamp
     cache.cache("hashes")[_key(info)] = {"mtime": modified, "sha256": sha256}
     cache.dump_cache()
 
@@ -211,4 +226,4 @@ def _loaded_models() -> list[Any]:
 
 
 def _key(info: Any) -> str:
-    return f"checkpoint/{info.name}"
+    return f"{_CHECKPOINTS}{info.name}"
