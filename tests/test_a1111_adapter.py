@@ -33,7 +33,6 @@ def models(tmp_path_factory):
     write(folder / ODD, {name.replace(".text_model.", ".old_spelling."): tensor for name, tensor in odd}, misalign=1)
     write(folder / SD2, checkpoint(5, width=1024))
     torch.save(checkpoint(6), folder / PICKLE)
-    write(folder / "no-encoder.safetensors", checkpoint(7, without="cond_stage_model."))
     write(folder / "lora.safetensors", {"lora_unet_a.lora_up.weight": noise(2)})
     write(folder / "vae.safetensors", {k[18:]: v for k, v in checkpoint(8).items() if k.startswith("first_stage")})
     write(folder / "misfit.safetensors", checkpoint(9) | {"model.diffusion_model.norm.bias": noise(9)})
@@ -221,15 +220,6 @@ def test_a_read_error_in_mid_load_restores_the_previous_model(models, card, no_c
             host.select(name)
         assert card.peak_bytes <= larger_model + BUFFER_BYTES
         assert host.draw(0.5) == before
-
-
-def test_a_missing_part_is_inherited_without_its_lora(models):
-    with start(models, A) as host:
-        host.draw(0.5)
-        host.select("no-encoder.safetensors")
-        inherited = host.model.cond_stage_model.wrapped.text_model.weight
-        assert torch.equal(inherited, checkpoint(1)["cond_stage_model.text_model.weight"])
-        assert f"has no text encoder, and the one from {A} is in use" in " ".join(host.last_load.notes)
 
 
 def test_a_switch_leaves_freeing_the_lora_backups_to_another_thread(models):

@@ -3,7 +3,6 @@
 import hashlib
 import threading
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -172,10 +171,10 @@ def test_a_vae_that_is_gone_is_named_and_the_model_stays(models, vae):
 
 
 def test_a_vae_that_is_gone_is_named_for_a_model_that_the_host_kept_too(models, vae):
-    with start(models, A, options={"sd_vae": str(vae)}) as host:
+    with start(models, B, options={"sd_checkpoints_limit": 2}) as host:
+        host.set(sd_vae=str(vae))
+        host.select(A)
         before = host.draw()
-        kept = SimpleNamespace(sd_checkpoint_info=host.sd_models.checkpoint_aliases[B], loaded_vae_file=None)
-        host.sd_models.model_data.loaded_sd_models.append(kept)
         vae.unlink()
         with pytest.raises(CheckpointError, match=r"The VAE own\.vae is no longer there"):
             host.select(B)

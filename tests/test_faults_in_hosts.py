@@ -8,7 +8,6 @@ from contextlib import contextmanager
 import pytest
 import torch
 from support import any_host, faults
-from support import host as a1111
 from support.any_host import KINDS, content, draw, stock_image, switch
 from support.card import DEVICE, FAILS_IN_INFERENCE_MODE, OLD_TORCH
 from support.faults import MEMORY_ERRORS, STAGES, STAGES_THAT_READ, injecting, raising
@@ -188,20 +187,6 @@ def test_an_exit_that_no_host_catches_leaves_no_mixture(scene):
     with pytest.raises(SystemExit):
         scene.switch_with("write", raising(SystemExit))
     assert draw(scene.host, LORA) == scene.new
-
-
-@pytest.mark.parametrize("error", [MemoryError, ZeroDivisionError])
-def test_an_inherited_part_survives_a_fault_on_the_way_in_and_out(scene, error):
-    if scene.kind != "a1111":
-        pytest.skip("only A1111 inherits parts")
-    write(scene.folder / (partial := "partial.safetensors"), a1111.checkpoint(4, without="first_stage_model."))
-    scene.host.sd_models.CheckpointInfo(scene.folder / partial).register()
-    expected = switch(scene.host, partial, LORA)
-    assert scene.switch_with("write", raising(error)) == (scene.new if error is MemoryError else expected)
-    scene.require_recovery()
-    scene.service.cache.clear()
-    with injecting(scene.monkeypatch, "write", raising(error)):
-        assert switch(scene.host, partial, LORA) == (expected if error is MemoryError else scene.previous)
 
 
 @both_ways

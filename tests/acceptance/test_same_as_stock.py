@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from support.webui import RefusedError
+from support.webui import WAYS_TO_SWITCH, RefusedError
 
 
 def same_picture(stock, warm, *args, **request):
@@ -80,21 +80,6 @@ def test_going_back_reads_nothing(warm, checkpoints):
     assert not [phase["name"] for phase in load["phases"] if phase["name"].startswith("Build")]
 
 
-WAYS_TO_SWITCH = {
-    "override_settings": lambda host, first, second: {"override_settings": {"sd_model_checkpoint": second}},
-    "refiner": lambda host, first, second: {"steps": 4, "refiner_checkpoint": second, "refiner_switch_at": 0.5},
-    "hires": lambda host, first, second: {
-        "enable_hr": True,
-        "hr_scale": 2,
-        "hr_upscaler": "None",  # The only one that every host has.
-        "denoising_strength": 0.6,
-        "hr_checkpoint_name": second,
-        "hr_additional_modules": ["Use same choices"],  # Forge fails without it.
-    },
-    "xyz": lambda host, first, second: host.grid([first, second]),
-}
-
-
 @pytest.mark.parametrize("way", WAYS_TO_SWITCH)
 def test_every_way_of_switching(stock, warm, checkpoints, loras, way):
     first, second = checkpoints[:2]
@@ -110,7 +95,9 @@ def test_a_bad_file_is_named_and_changes_nothing(warm, checkpoints, bad_files):
     warm.select(checkpoints[0])
     before = warm.draw()
     for name in bad_files:
-        warm.select(name)
+        for _ in range(2):
+            with pytest.raises(RefusedError, match=re.escape(name)):
+                warm.select(name)
         assert name in warm.loads()[0]["error"]
         assert warm.option("sd_model_checkpoint").startswith(checkpoints[0])
         assert warm.draw() == before

@@ -85,9 +85,9 @@ class Host:
         with self.sd_models.SkipWritingToConfig():
             self.sd_models.reload_model_weights(info=self.sd_models.checkpoint_aliases[name])
 
-    def serve(self):
+    def serve(self, app=None):
         """What follows the page's start. Returns the app with the routes."""
-        app = FastAPI()
+        app = app or FastAPI()
         for callback in self.script_callbacks.app_started:
             callback(None, app)
         return app

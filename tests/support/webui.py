@@ -10,6 +10,20 @@ from typing import NamedTuple
 import httpx
 from PIL import Image
 
+WAYS_TO_SWITCH = {
+    "override_settings": lambda host, first, second: {"override_settings": {"sd_model_checkpoint": second}},
+    "refiner": lambda host, first, second: {"steps": 4, "refiner_checkpoint": second, "refiner_switch_at": 0.5},
+    "hires": lambda host, first, second: {
+        "enable_hr": True,
+        "hr_scale": 2,
+        "hr_upscaler": "None",  # The only one that every host has.
+        "denoising_strength": 0.6,
+        "hr_checkpoint_name": second,
+        "hr_additional_modules": ["Use same choices"],  # Forge fails without it.
+    },
+    "xyz": lambda host, first, second: host.grid([first, second]),
+}
+
 
 class Picture(NamedTuple):
     pixels: str

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
-from modules import devices, hashes, processing, scripts, sd_models, sd_models_config, sd_vae, shared, timer
+from modules import devices, hashes, processing, sd_models, sd_models_config, sd_vae, shared, timer
 
 from ...checkpoint.errors import CheckpointError
 from ...checkpoint.identity import FileIdentity
@@ -17,7 +18,7 @@ from ..patches import Function, Wrapper
 from ..webui import settings, web
 from ..webui.adapter import WebUiAdapter
 from ..webui.hashes import Hashes
-from . import checks, conditioning, recovery
+from . import checks, conditioning, parts, recovery
 from .blueprint import BLUEPRINTS
 from .request import Request
 from .steps import Steps
@@ -49,10 +50,12 @@ class Adapter(WebUiAdapter):
             *self._steps.wrappers(),
             (hashes, "sha256", self._hashes.sha256),
             (timer.Timer, "record", self._timer.record_step),
-            (sd_vae, "reload_vae_weights", recovery.reload_vae_if_any_model),
-            (scripts.ScriptRunner, "before_process", self._request.before_process),
+            (sd_vae, "reload_vae_weights", recovery.reload_vae),
             (processing, "process_images_inner", self._generate),
         )
+
+    def _before_process(self, original: Function, runner: Any, p: Any) -> Any:
+        return self._request.before_process(partial(super()._before_process, original), runner, p)
 
     def _running_weights(self) -> Iterable[torch.Tensor]:
         model = sd_models.model_data.sd_model
@@ -71,7 +74,7 @@ class Adapter(WebUiAdapter):
                 return original(sd_model, info, forced_reload)
             wanted = info or sd_models.select_checkpoint()
             forced_reload |= model is not None and sd_models.check_fp8(model) != devices.fp8
-            forced_reload |= recovery.is_mixture(model)
+            forced_reload |= recovery.is_mixture(model) or self._holds_leftovers(wanted)
             if forced_reload or model is None or model.sd_model_checkpoint != wanted.filename:
                 if model is not None and self._displaced is not None and self._request.is_under_way:
                     self._hashes.wait_for(model.sd_checkpoint_info.filename)  # The next infotext names it by that.
@@ -108,13 +111,22 @@ class Adapter(WebUiAdapter):
     def _stands_aside(self) -> bool:
         return self._steps.switch is not None or not settings.is_enabled()
 
+    def _holds_leftovers(self, info: Any) -> bool:
+        """Whether the host keeps that checkpoint loaded with something that an earlier job's pass inherited."""
+        model = _loaded_from(info)
+        if model is None or model in self._request.models or (blueprint := BLUEPRINTS.get(model)) is None:
+            return False
+        # A pass would be given the same precision again.
+        return blueprint.has_inherited_values or (blueprint.has_inherited_precision and not self._request.is_generating)
+
     def _reload(self, original: Function, info: Any, forced: bool) -> Any:
         return self._switch_or_restore(info, lambda switch: self._run_host_reload(switch, original, forced))
 
     def _run_host_reload(self, switch: Switch, original: Function, forced: bool) -> Any:
         loaded, forced = list(sd_models.model_data.loaded_sd_models), forced or switch.follows_failure
-        kept = next((model for model in loaded if model.sd_checkpoint_info.filename == switch.info.filename), None)
-        if kept is not None and not forced:
+        if (kept := _loaded_from(switch.info)) is not None and not forced:
+            if kept in BLUEPRINTS:
+                parts.require(switch.info, BLUEPRINTS[kept].lacks, self._request.coming_options)
             checks.require_vae(switch.info, already_loaded=getattr(kept, "loaded_vae_file", None))
             switch.recorder.source, switch.touched = "ram", True
             switch.recorder.note("The web UI had kept this model loaded.")
@@ -153,21 +165,16 @@ class Adapter(WebUiAdapter):
         others = any(self._patches.is_replaced_by_others(*function) for function in _FUNCTIONS_THAT_SEE_WEIGHTS)
         switch.open(others_see_weights=others)
         # After NaNs the host widens the VAE for good, which a fresh start would not have done.
-        self._vae_dtype_at_start = self._vae_dtype_at_start or devices.dtype_vae
-        switch.is_within_image = self._request.is_generating
-        switch.vae_dtype = devices.dtype_vae if switch.is_within_image else self._vae_dtype_at_start
+        switch.vae_dtype_at_start = self._vae_dtype_at_start = self._vae_dtype_at_start or devices.dtype_vae
 
     # One switch
 
     def _switch_or_restore(self, info: Any, run: Callable[[Switch], Any], *, may_repeat: bool = True) -> Any:
         previous = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
-        donors = recovery.donors_of(sd_models.model_data.sd_model)
-        has_touched, inherits = False, False
+        has_touched = False
 
         def attempt() -> Any:
-            nonlocal has_touched, inherits
-            if has_touched and inherits and previous is not None and not self._restore(previous, donors):
-                raise MemoryError(f"the model that {info.name} would inherit from could not be restored")
+            nonlocal has_touched
             switch = None
             try:
                 with self._switching(info) as switch:
@@ -175,7 +182,7 @@ class Adapter(WebUiAdapter):
                     return run(switch)
             except Exception as error:
                 if switch is not None and switch.touched:
-                    has_touched, inherits = True, switch.inherits
+                    has_touched = True
                     if not recovery.is_running(info, previous):
                         recovery.free_failed_load(error, switch.half_built)
                         recovery.keep_only_reusable(previous)
@@ -187,35 +194,29 @@ class Adapter(WebUiAdapter):
             web.warn(explain(error))
             if previous is not None and not recovery.is_running(info, previous):
                 if has_touched:
-                    self._restore(previous, donors)
+                    self._restore(previous)
                 settings.reselect(self._displaced or previous, instead_of=info)
             raise
         self._displaced = (self._request.users_choice or previous) if self._request.only_borrows else None
         return model
 
-    def _restore(self, previous: Any, donors: list[Any]) -> bool:
-        """The donors come first, so that it inherits their parts again."""
+    def _restore(self, previous: Any) -> None:
         try:
-            for info in (*donors, previous):
-                with sd_models.SkipWritingToConfig(), self._switching(info) as switch:
-                    switch.recorder.note("Restored after the failed load.")
-                    self._run_host_reload(switch, sd_models.reload_model_weights, True)
+            with sd_models.SkipWritingToConfig(), self._switching(previous) as switch:
+                switch.recorder.note("Restored after the failed load.")
+                self._run_host_reload(switch, sd_models.reload_model_weights, True)
         except Exception:
             recovery.discard_running_model()  # Better no image than one from a mixture of two models.
             say("No model is loaded. Choose a checkpoint to go on.")
-            return False
-        return True
 
     @contextmanager
     def _switching(self, info: Any) -> Iterator[Switch]:
         with self._recording(info) as recorder:
-            switch = self._steps.switch = Switch(info, recorder, self.service, self._hashes)
+            switch = self._steps.switch = Switch(info, recorder, self.service, self._hashes, self._request)
             try:
                 yield switch
             finally:
                 self._steps.switch = None
-        for warning in switch.warnings:
-            web.warn(warning)
 
     # Generation
 
@@ -226,10 +227,17 @@ class Adapter(WebUiAdapter):
         blueprint = BLUEPRINTS.get(model) if model is not None else None
         self._apply_settings()
         if blueprint is not None:
+            if parts.VAE in blueprint.lacks and not model.loaded_vae_file:  # Its VAE has since been taken away.
+                raise parts.no_vae(model.sd_checkpoint_info, blueprint.lacks)
             conditioning.refresh_empty_prompt(model, blueprint)
             self._wait_for_hash(model)
         with self._request.generating(), self.host.foresight.generating(p):
             return original(p, *args, **kwargs)
+
+
+def _loaded_from(info: Any) -> Any:
+    loaded = sd_models.model_data.loaded_sd_models
+    return next((model for model in loaded if model.sd_checkpoint_info.filename == info.filename), None)
 
 
 @contextmanager

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ...checkpoint.contents import part_of
 from ...checkpoint.identity import FileIdentity
 from ...loading.slots import Slot, slots_of
 from ..webui.structure import Structure
@@ -22,11 +21,14 @@ class Blueprint:
         self.shapes = {name: tuple(slot.tensor.shape) for slot in slots for name in slot.names}
         self.file: FileIdentity | None = None  # None unless the weights are whole and known to be this file's.
         self.damaged = False
-        self.donors: list[Any] = []  # The last whole checkpoint that it held, and each since.
-        self.part_owners: dict[str, str] = {}
+        self.parameters = {tuple(slot.names): tuple(slot.tensor.shape) for slot in slots if slot.is_parameter}
+        self.lacks: dict[str, str] = {}  # The parts that its file left empty.
+        # What a refiner or hires pass took over from the pass before it, and no other job may get.
+        self.has_inherited_values = False
+        self.has_inherited_precision = False
         self.empty_prompt_is_stale = False
         self.clip_skip_at_load: object = None
-        self._zeroed = {slot.names[0] for slot in slots if slot.tensor.is_meta}
+        self._zeroed = {slot.names[0] for slot in slots if slot.tensor.is_meta or slot.is_parameter}
         self._initial: dict[str, Tensor] = {
             slot.names[0]: slot.tensor.detach().to("cpu", copy=True)
             for slot in slots
@@ -34,17 +36,22 @@ class Blueprint:
         }
         self.structure = Structure(model)
 
-    def reset(self, slots: list[Slot], covered: Collection[str], inherited_parts: Collection[str]) -> None:
+    def reset(self, slots: list[Slot], covered: Collection[str]) -> None:
         """Undoes the earlier checkpoints wherever the next one would not overwrite them."""
         for slot in slots:
-            name = slot.names[0]
-            if (slot.is_parameter and slot.name_in(covered)) or (inherited_parts and part_of(name) in inherited_parts):
+            if slot.is_parameter and slot.name_in(covered):
                 continue
-            if name in self._zeroed:
-                slot.assign(torch.zeros_like(slot.tensor, dtype=_usable(slot.tensor.dtype)))
-            elif name in self._initial:
+            if (initial := self._initial.get(slot.names[0])) is not None:
                 # Covered buffers too: the host has halved them, or replaced the noise schedule.
-                slot.assign(self._initial[name].to(slot.tensor.device, copy=True))
+                slot.assign(initial.to(slot.tensor.device, copy=True))
+            elif slot.names[0] in self._zeroed:
+                slot.assign(torch.zeros_like(slot.tensor, dtype=_usable(slot.tensor.dtype)))
+
+    def is_as_built(self, slot: Slot) -> bool:
+        """Whether it has the values that `reset` would give it."""
+        if (initial := self._initial.get(slot.names[0])) is not None:
+            return torch.equal(slot.tensor.cpu(), initial.to(slot.tensor.dtype))
+        return slot.names[0] not in self._zeroed or not slot.tensor.count_nonzero()
 
 
 BLUEPRINTS: "WeakKeyDictionary[Any, Blueprint]" = WeakKeyDictionary()

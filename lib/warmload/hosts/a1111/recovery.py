@@ -6,6 +6,7 @@ from modules import sd_models, shared
 
 from ...pressure import release_frames
 from ..patches import Function
+from ..webui import settings
 from .blueprint import BLUEPRINTS
 from .placement import freeing_vram
 
@@ -22,12 +23,6 @@ def is_running(info: Any, previous: Any) -> bool:
 def is_mixture(model: Any) -> bool:
     blueprint = BLUEPRINTS.get(model) if model is not None else None
     return blueprint is not None and blueprint.damaged
-
-
-def donors_of(model: Any) -> list[Any]:
-    """The checkpoints, in their order of loading, from which it has inherited parts."""
-    blueprint = BLUEPRINTS.get(model) if model is not None else None
-    return blueprint.donors[:-1] if blueprint else []
 
 
 def free_failed_load(error: BaseException, half_built: Any) -> None:
@@ -64,9 +59,16 @@ def discard_running_model() -> None:
         sd_models.send_model_to_trash(model)
 
 
-def reload_vae_if_any_model(original: Function, sd_model: Any = None, *args: Any, **kwargs: Any) -> Any:
+def reload_vae(original: Function, sd_model: Any = None, *args: Any, **kwargs: Any) -> Any:
     """A damaged VAE leaves no model. The host would then fail to choose another, and put the setting back."""
-    return original(sd_model, *args, **kwargs) if (sd_model or shared.sd_model) is not None else None
+    if (model := sd_model or shared.sd_model) is None:
+        return None
+    try:
+        return original(sd_model, *args, **kwargs)
+    except Exception:
+        if model in BLUEPRINTS and settings.is_enabled():
+            BLUEPRINTS[model].damaged = True  # The host leaves it without its hijack, and perhaps with half a VAE.
+        raise
 
 
 def _is_trashed(model: Any) -> bool:

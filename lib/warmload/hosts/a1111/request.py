@@ -4,11 +4,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 from modules import sd_models
 
 from ..patches import Function
 from ..webui import settings
+from ..webui.clients import CLIENT, Options
 from ..webui.structure import Structure
 
 
@@ -19,6 +21,9 @@ class Request(threading.local):
     _arriving: Any = None
     _structure_on_arrival: Structure | None = None
     _selection_to_restore: Any = None
+
+    def __init__(self) -> None:
+        self.models: WeakSet[Any] = WeakSet()  # Those that have drawn for the job under way.
 
     def before_process(self, original: Function, runner: Any, p: Any) -> Any:
         model = sd_models.model_data.sd_model
@@ -31,6 +36,8 @@ class Request(threading.local):
     @contextmanager
     def loading_checkpoint(self) -> Iterator[None]:
         """It ends the arrival, so that a request which fails here leaves nothing behind."""
+        if self.is_generating and (model := sd_models.model_data.sd_model) is not None:
+            self.models.add(model)
         try:
             yield
         finally:
@@ -43,6 +50,13 @@ class Request(threading.local):
             yield
         finally:
             self.is_generating = was_generating
+            if not was_generating:
+                self.models.clear()
+
+    @property
+    def coming_options(self) -> Options:
+        """Those that the request is setting. The host may not have come to all of them yet."""
+        return self._arriving.override_settings if self._arriving is not None else CLIENT.posted or {}
 
     @property
     def is_under_way(self) -> bool:

@@ -49,7 +49,8 @@ class Steps(threading.local):
             return original(model, checkpoint_info, state_dict, timer)
         blueprint.file = None
         result = original(model, checkpoint_info, state_dict, timer)
-        blueprint.damaged = False
+        blueprint.damaged = blueprint.has_inherited_values = blueprint.has_inherited_precision = False
+        blueprint.lacks = {}
         return result
 
     def _send_model_to_cpu(self, original: Function, m: Any) -> Any:

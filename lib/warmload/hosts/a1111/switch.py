@@ -4,17 +4,17 @@ The host stays in charge. It gets placeholders built from the header, chooses th
 its own `load_model_weights`. Where that calls `load_state_dict`, we stream the file into the model.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from modules import devices, sd_models, sd_models_config, shared
 from torch import Tensor
 
-from ...checkpoint.contents import EMA_PREFIX, OPTIONAL_PARTS, Contents, identify
+from ...checkpoint.contents import EMA_PREFIX, TEXT_ENCODER, Contents, identify, part_of
 from ...checkpoint.identity import FileIdentity
 from ...load import Load
 from ...loading.slots import Slot, misfits, require_fit, slots_of
@@ -25,8 +25,9 @@ from ..patches import Function
 from ..webui import prediction
 from ..webui.hashes import Hashes
 from ..webui.pickles import read_pickle
-from . import checks, conditioning, loras, placement
+from . import checks, conditioning, loras, parts, placement
 from .blueprint import BLUEPRINTS, Blueprint
+from .request import Request
 
 StateDict = dict[str, Any]
 
@@ -34,18 +35,18 @@ _FULL_SDXL_KEY = "model.diffusion_model.middle_block.1.transformer_blocks.0.attn
 
 
 class Switch:
-    def __init__(self, info: Any, recorder: Recorder, service: Service, hashes: Hashes) -> None:
+    def __init__(self, info: Any, recorder: Recorder, service: Service, hashes: Hashes, request: Request) -> None:
         self.info = info
         self.recorder = recorder
         self.touched = False  # From here on, a failure must be followed by restoring the previous model.
         self.follows_failure = False
-        self.is_within_image = False  # For a refiner or hires pass, or the way back from one.
+        self.is_within_image = request.is_generating  # For a refiner or hires pass, or the way back from one.
         self.streams = False
         self.discards_outgoing = False
-        self.vae_dtype = devices.dtype_vae
+        self.vae_dtype_at_start = devices.dtype_vae
         self.awaits_weights = True
         self.half_built: Any = None  # The new model, if this switch builds one.
-        self.warnings: list[str] = []
+        self._request = request
         self._service = service
         self._hashes = hashes
         self._load: Load | None = None
@@ -53,10 +54,6 @@ class Switch:
         self._placeholders: StateDict = {}  # By the host's names.
         self._keep_alive: list[Tensor] = []  # So that no other tensor gets a placeholder's id.
         self._stored_names: dict[int, str] = {}  # From a placeholder's id to its name in the file.
-
-    @property
-    def inherits(self) -> bool:
-        return bool(self._contents.missing_parts)
 
     def open(self, *, others_see_weights: bool) -> None:
         """Checks the file, without touching the running model."""
@@ -70,6 +67,10 @@ class Switch:
         self._contents = identify(self._shapes())
         checks.require_checkpoint(self.info, self._contents)
         checks.require_vae(self.info)
+        if not self.is_within_image:
+            is_sd3 = self._contents.architecture == "SD 3"  # The host fetches its text encoders by itself.
+            missing = [part for part in self._contents.missing_parts if not (is_sd3 and part == TEXT_ENCODER)]
+            self._require_parts({part: f"no {part}" for part in missing})
 
         if others_see_weights:
             self.recorder.note("Another extension takes part in loading, so the web UI's own reader was used.")
@@ -133,15 +134,23 @@ class Switch:
             BLUEPRINTS[model], self.half_built = Blueprint(model), model
         blueprint = BLUEPRINTS[model]
         # What one pass leaves to the next is part of the image, even on a fresh start.
-        starts_fresh = blueprint.damaged or not self.is_within_image
+        inherits, keeps_precision = self._inherits_from(model), self.is_within_image and not blueprint.damaged
         blueprint.file, blueprint.damaged = None, True
+        lacks = parts.lacking(blueprint.parameters, state_dict)
+        if not inherits:
+            self._require_parts(lacks)
+        blueprint.lacks, blueprint.has_inherited_values = {} if inherits else lacks, False
+        if inherits and parts.VAE in lacks and parts.chosen_vae(self.info, {}):
+            blueprint.lacks = {parts.VAE: lacks[parts.VAE]}
         if not is_new:
-            self._renew(model, blueprint, state_dict, starts_fresh)
-        outgoing_vae = getattr(model, "loaded_vae_file", None)
+            self._renew(model, blueprint, state_dict, inherits=inherits)
 
-        if starts_fresh:
+        if not keeps_precision:
             devices.fp8 = False  # Otherwise the host halves even the noise schedule.
-        devices.dtype_vae = self.vae_dtype
+        if not self.is_within_image:
+            devices.dtype_vae = self.vae_dtype_at_start
+        has_other_precision = devices.dtype_vae != self.vae_dtype_at_start or _loses_precision(model)
+        blueprint.has_inherited_precision = self.is_within_image and has_other_precision
         with self._supplying_weights(model, is_new), self._hashes.deferred():
             try:
                 original(model, self.info, state_dict, timer)
@@ -150,10 +159,15 @@ class Switch:
                     sd_models.checkpoints_loaded.pop(self.info, None)  # It would keep our placeholders.
 
         blueprint.file, blueprint.damaged = self._load.file if self._load else None, False
-        self._account_for_parts(model, blueprint, outgoing_vae)
         conditioning.forget_cached_prompts()
         self._hashes.catch_up(model)  # Extensions' callbacks are next, and may want the hash.
         self.recorder.mark("Finish the hash", kind=HASH)
+
+    def _inherits_from(self, model: Any) -> bool:
+        return model in self._request.models and not BLUEPRINTS[model].damaged
+
+    def _require_parts(self, lacks: dict[str, str]) -> None:
+        parts.require(self.info, lacks, self._request.coming_options)
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         return {key: tuple(placeholder.shape) for key, placeholder in self._placeholders.items()}
@@ -177,23 +191,28 @@ class Switch:
         checks.require_diffusion_model(self.info, self._contents, shapes.keys() & blueprint.shapes.keys())
         if self._has_upcast_depth_model():
             return "a depth model needs that under --upcast-sampling"
-        if blueprint.damaged and self._contents.missing_parts:
-            return "a failed load left nothing whole to inherit"
+        if not self._inherits_from(model):
+            self._require_parts(parts.lacking(blueprint.parameters, shapes))
         if not keeps_added_layers and blueprint.structure.is_altered(model):
             return "an extension has changed the previous one"
         return None
 
-    def _renew(self, model: Any, blueprint: Blueprint, state_dict: StateDict, starts_fresh: bool) -> None:
+    def _renew(self, model: Any, blueprint: Blueprint, state_dict: StateDict, *, inherits: bool) -> None:
         slots = slots_of(model)
-        loras.remove_loras(model, self._contents.missing_parts)
-        if starts_fresh:
-            blueprint.reset(slots, state_dict, self._contents.missing_parts)
+        inherited: list[Slot] = []
+        if inherits:
+            loras.remove_loras(model, parts.lacking(blueprint.parameters, state_dict))
+            supplied = {*blueprint.lacks, *([TEXT_ENCODER] if model.is_sd3 else [])}  # By the host, afterwards.
+            inherited = [s for s in slots if not s.name_in(state_dict) and part_of(s.names[0]) not in supplied]
+        else:
+            blueprint.reset(slots, state_dict)
         overwritten: list[Slot] = []
         kept: list[Slot] = []
         for slot in slots:
             (overwritten if slot.name_in(state_dict) else kept).append(slot)
         if not self._has_upcast_depth_model():
             placement.place_used(model, overwritten, kept)
+        blueprint.has_inherited_values = not all(map(blueprint.is_as_built, inherited))
         conditioning.outdate_empty_prompt(blueprint)
         self.recorder.mark("Prepare the model's tensors")
 
@@ -230,24 +249,13 @@ class Switch:
         for key in stored:  # From this very dict: the host's patched loader holds it too.
             del state_dict[key]
 
-    def _account_for_parts(self, model: Any, blueprint: Blueprint, outgoing_vae: str | None) -> None:
-        owners = blueprint.part_owners
-        if outgoing_vae:
-            owners["VAE"] = os.path.basename(outgoing_vae)
-        missing = self._contents.missing_parts
-        blueprint.donors = [
-            *(info for info in blueprint.donors if missing and info.filename != self.info.filename),
-            self.info,
-        ]
-        for part in OPTIONAL_PARTS:
-            supplied_by_host = model.loaded_vae_file if part == "VAE" else hasattr(model, "before_load_weights")
-            if part not in self._contents.missing_parts:
-                owners[part] = os.path.basename(self.info.filename)
-            elif not supplied_by_host:
-                in_use = f"the one from {owners[part]} is in use" if part in owners else "there is none to inherit"
-                remedy = "Choose one under Settings, VAE." if part == "VAE" else "Use the whole checkpoint."
-                self.warnings.append(f"{self.info.name} has no {part}, and {in_use}. {remedy}")
-                self.recorder.note(self.warnings[-1])
+
+def _loses_precision(model: Any) -> bool:
+    """Whether the load will round to fp16 what stays wider on a fresh start."""
+    schedule = dict(model.named_buffers(recurse=False)).get("alphas_cumprod")
+    if devices.fp8:
+        return schedule is not None or devices.dtype_vae != torch.float16
+    return schedule is not None and schedule.dtype != torch.float32
 
 
 def _layers(shapes: dict[str, tuple[int, ...]]) -> set[str]:

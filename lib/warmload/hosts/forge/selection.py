@@ -1,27 +1,58 @@
 """Turning down a bad checkpoint when it is chosen, so that the previous one stays selected."""
 
+import importlib
+import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gradio as gr
-from modules import processing, sd_models, shared
+from modules import processing, scripts, sd_models, shared
 
 from ...checkpoint.errors import CheckpointError
 from ...manager.service import Service
 from ...timing.recorder import Recorder
 from ..forks.files import ModelFile
-from ..patches import Function
+from ..patches import Function, Wrapper
 from ..webui import settings, web
+from ..webui.choices import Choices, not_listed, require_listed
+from ..webui.clients import Options
 from ..webui.listing import listed_name
 
 _OPTION = "sd_model_checkpoint"
+_MODULES = "forge_additional_modules"
+_NOT_MODULES = ("Use same choices", "Built-in")
 
 
-class Selection:
+class Selection(Choices):
     """During a job nothing is turned down here, or its request would get another model's image. The load refuses."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
         self._accepted: str | None = None
+
+    def wrappers(self) -> Iterator[Wrapper]:
+        yield from super().wrappers()
+        yield scripts.ScriptRunner, "run", _run_script
+
+    def set_options(self, original: Function, options: Options) -> Any:
+        """A missing part is left to the load, since its module may come with the next request."""
+        require_listed(name := options.get(_OPTION))
+        if name and (problem := self._problem_with(info := sd_models.checkpoint_aliases[name])) is not None:
+            self._service.log.add(Recorder(listed_name(info)).finish(problem))
+            raise CheckpointError(problem)
+        for module in _paths_of(options.get(_MODULES)):
+            ModelFile(module, Recorder(""), self._service, None)
+        return original(options)
+
+    def check_job(self, p: Any) -> None:
+        super().check_job(p)
+        _paths_of(p.override_settings.get(_MODULES))
+        if getattr(p, "enable_hr", False):
+            _paths_of(getattr(p, "hr_additional_modules", None))
+        name = p.override_settings.get(_OPTION)
+        if not shared.state.job and (info := sd_models.checkpoint_aliases.get(name)) is not None:
+            # An extension's own route has begun no job, so `refresh` would take this for the user's choice.
+            ModelFile(info.filename, Recorder(""), self._service, None).require_checkpoint()
 
     def refresh(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `refresh_model_loading_parameters`."""
@@ -63,6 +94,30 @@ class Selection:
 
 def selected_info() -> Any:
     return sd_models.model_data.forge_loading_parameters.get("checkpoint_info")
+
+
+def _entry() -> Any:
+    return importlib.import_module("modules_forge.main_entry")
+
+
+def _paths_of(modules: Iterable[str] | None) -> list[str]:
+    """The host would leave out a module that it does not list, and draw without it."""
+    known = {os.path.basename(path): path for path in shared.opts.data.get(_MODULES) or ()}
+    known |= getattr(_entry(), "module_list", {})
+    names = [os.path.basename(module) for module in modules or () if module and module not in _NOT_MODULES]
+    if unlisted := [name for name in names if name not in known]:
+        raise not_listed(unlisted[0])
+    return [str(known[name]) for name in names]
+
+
+def _run_script(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """X/Y/Z writes each cell's checkpoint past the selection, and leaves it there if the cell is refused."""
+    before = selected_info()
+    try:
+        return original(*args, **kwargs)
+    finally:
+        if settings.is_enabled() and selected_info() not in (before, settings.selection()):
+            _entry().refresh_model_loading_parameters()
 
 
 def _put_back(accepted: str) -> None:

@@ -26,6 +26,7 @@ from ..forks.placeholders import NeedsValuesError
 from ..forks.switch import Rehearsal
 from ..patches import Function, Wrapper, wrapped
 from ..webui import prediction, settings, vae, web
+from ..webui.clients import CLIENT
 from ..webui.seams import PRESENT, Seams
 from . import encoders
 from .rehearsal import modules_of, rehearse, require_whole_checkpoint
@@ -60,6 +61,7 @@ class ReforgeAdapter(ForkAdapter):
     def __init__(self) -> None:
         super().__init__()
         self._unshown_warning: str | None = None
+        self._users_choice: Any = None  # The running model may be one that a job has borrowed.
 
     def _loader_wrappers(self) -> Iterator[Wrapper]:
         yield sd_models, "load_model", self._load_model
@@ -77,7 +79,15 @@ class ReforgeAdapter(ForkAdapter):
         result = original(*args, **kwargs)
         if (warning := self._unshown_warning) is not None:
             web.warn(warning)
+            CLIENT.tell(warning)
+        elif not self.host.foresight.is_working:
+            self._users_choice = settings.selection()
         return result
+
+    def _before_process(self, original: Function, runner: Any, p: Any) -> Any:
+        if not self.host.foresight.is_generating:
+            self._users_choice = settings.selection()
+        return super()._before_process(original, runner, p)
 
     def _load_model(
         self,
@@ -101,7 +111,7 @@ class ReforgeAdapter(ForkAdapter):
             except Exception as error:
                 self._unshown_warning = explain(error)
                 if previous is not None and _loaded_from(info) is None:
-                    settings.reselect(previous, instead_of=info)
+                    settings.reselect(self._users_choice or previous, instead_of=info)
                     release_frames(error)
                     self._restore(original, previous)
                 raise

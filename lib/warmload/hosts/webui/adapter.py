@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
-from modules import script_callbacks, sd_models, shared
+from modules import script_callbacks, scripts, sd_models, shared
 from torch import Tensor
 
 from ...cache.budget import parse_budget
@@ -18,8 +18,8 @@ from ...manager.service import Service
 from ...staging.options import parse_staging
 from ...timing.recorder import Progress, Recorder
 from ...timing.report import HASH
-from ..patches import Patches, Wrapper
-from . import foresight, settings, web
+from ..patches import Function, Patches, Wrapper
+from . import choices, clients, foresight, settings, web
 from .hashes import Hashes
 from .host import WebUiHost
 from .listing import listed_name, path_of
@@ -42,6 +42,7 @@ class WebUiAdapter(ABC):
         self.host = WebUiHost(self.NAME, self.EXTENSIONS, self.service, hashes)
         self._patches = Patches()
         self._hashes = hashes
+        self._selection: Any = choices.Choices()  # Forge has its own kind.
         self._timer = HostTimer()
         self._one_switch_at_a_time = threading.RLock()  # The start-up load is outside the host's queue.
 
@@ -56,6 +57,9 @@ class WebUiAdapter(ABC):
         wrappers = [*self._wrappers(), *self._timer.wrappers()]
         if self._has(foresight.SEAMS, "a job's next checkpoint is not read ahead"):
             wrappers += self.host.foresight.wrappers()
+        if self._has(choices.SEAMS, "an API client may not hear of a refusal"):
+            wrappers += [*self._selection.wrappers(), (scripts.ScriptRunner, "before_process", self._before_process)]
+            script_callbacks.on_app_started(self._selection.app_started)
         for owner, name, handler in wrappers:
             self._patches.wrap(owner, name, handler)
         self._read_settings()
@@ -67,6 +71,9 @@ class WebUiAdapter(ABC):
         self.host.manager.stop()
         with self._one_switch_at_a_time:
             self._patches.undo()
+
+    def _before_process(self, original: Function, runner: Any, p: Any) -> Any:
+        return self._selection.before_process(original, runner, p)
 
     def _has(self, seams: Seams, or_else: str) -> bool:
         if difference := first_difference(seams):
@@ -113,6 +120,9 @@ class WebUiAdapter(ABC):
                 self._finishing_hash(info, recorder),
             ):
                 yield recorder
+        except Exception as error:
+            clients.mark_as_failed_load(error)
+            raise
         finally:
             shared.state.textinfo = job_text
 

@@ -45,6 +45,10 @@ class Foresight:
             yield importlib.import_module("modules.shared_state").State, name, self._forget_job
 
     @property
+    def is_generating(self) -> bool:
+        return self._depth > 0
+
+    @property
     def is_working(self) -> bool:
         return bool(self._depth or shared.state.job)
 

@@ -5,7 +5,11 @@ from pathlib import Path
 from modules import hashes, shared
 
 checkpoint_aliases, checkpoints_list = {}, {}
-get_closet_checkpoint_match = checkpoint_aliases.get
+
+
+def get_closet_checkpoint_match(search_string):
+    similar = (info for info in checkpoints_list.values() if search_string and search_string in info.title)
+    return checkpoint_aliases.get(search_string) or next(similar, None)
 
 
 class CheckpointInfo:

@@ -1,6 +1,6 @@
 import hashlib
 
-from modules import network, scripts, sd_models, sd_samplers_common, shared
+from modules import network, scripts, sd_models, sd_samplers_common, sd_vae, shared
 from support.files import raw_bytes
 
 
@@ -12,11 +12,19 @@ def process_images(p):
     scripts.ScriptRunner().before_process(p)
     stored = {name: shared.opts.data[name] for name in p.override_settings}
     try:
-        shared.opts.data.update(p.override_settings)
-        sd_models.reload_model_weights()
+        if "sd_model_checkpoint" not in p.override_settings:
+            sd_models.reload_model_weights()
+        for name, value in p.override_settings.items():
+            shared.opts.data[name] = value
+            if name == "sd_model_checkpoint":
+                sd_models.reload_model_weights()
+            if name == "sd_vae":
+                sd_vae.reload_vae_weights()
         return process_images_inner(p)
     finally:
         shared.opts.data.update(stored)
+        if "sd_vae" in stored:
+            sd_vae.reload_vae_weights()
 
 
 def process_images_inner(p):

@@ -23,7 +23,8 @@ class ModelData:
         self.sd_model, self.loaded_sd_models = None, []
 
     def set_sd_model(self, model):
-        self.sd_model, self.loaded_sd_models[:] = model, [model]
+        others = [other for other in self.loaded_sd_models if other is not model]
+        self.sd_model, self.loaded_sd_models[:] = model, [model, *others][: shared.opts.sd_checkpoints_limit]
 
 
 model_data = ModelData()
@@ -140,14 +141,29 @@ def load_model(checkpoint_info=None, already_loaded_state_dict=None):
     return model
 
 
+def _model_for(info):
+    """One that is kept loaded, a new one while there is room, or the least recently used."""
+    loaded = model_data.loaded_sd_models
+    if kept := [model for model in loaded if model.sd_model_checkpoint == info.filename]:
+        model_data.set_sd_model(kept[0])
+        sd_vae.reload_vae_weights(kept[0])
+    elif len(loaded) < shared.opts.sd_checkpoints_limit > 1:
+        model_data.sd_model = None
+        load_model(info)
+    elif loaded:
+        model_data.sd_model = loaded.pop()
+    return model_data.sd_model
+
+
 def reload_model_weights(sd_model=None, info=None, forced_reload=False):
     info, model, timer = info or select_checkpoint(), model_data.sd_model, Timer()
     if model is not None:
-        previous = model.sd_checkpoint_info
-        if previous.filename == info.filename and not forced_reload and check_fp8(model) == devices.fp8:
+        is_same = model.sd_model_checkpoint == info.filename
+        forced_reload |= check_fp8(model) != devices.fp8
+        model = model if is_same else _model_for(info)
+        if model.sd_model_checkpoint == info.filename and not forced_reload:
             return model
-        if previous.filename != info.filename:
-            del model_data.loaded_sd_models[-1:]
+        previous = model.sd_checkpoint_info
         send_model_to_cpu(model)
         model.cond_stage_model = getattr(model.cond_stage_model, "wrapped", model.cond_stage_model)
     state_dict = get_checkpoint_state_dict(info, timer)

@@ -1,6 +1,7 @@
 import sys
 from types import SimpleNamespace
 
+from modules import errors
 from modules.shared_state import State
 
 
@@ -14,7 +15,7 @@ class OptionInfo:
 
 class Options:
     def __init__(self):
-        self.labels = {}
+        self.labels, self.handlers = {}, {}
         self.data = {
             "sd_checkpoints_limit": 1,
             "CLIP_stop_at_last_layers": 1,
@@ -28,7 +29,16 @@ class Options:
 
     @property
     def data_labels(self):
-        return self.data
+        return {name: SimpleNamespace(onchange=self.handlers.get(name)) for name in self.data}
+
+    def set(self, key, value):
+        before, self.data[key] = self.data.get(key), value
+        try:
+            if value != before and key in self.handlers:
+                self.handlers[key]()
+        except Exception as error:
+            errors.display(error, f"changing setting {key} to {value}")
+            self.data[key] = before
 
     def save(self, filename):
         self.saved = dict(self.data)

@@ -2,6 +2,8 @@ from pathlib import Path
 
 from modules import processing, sd_models, shared
 
+module_list = {}
+
 
 def make_checkpoint_manager_ui():
     pass

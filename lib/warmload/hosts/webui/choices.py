@@ -1,0 +1,83 @@
+"""The files that a request names. In place of one that it does not list, the host would take another."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from fastapi import FastAPI
+from modules import errors, sd_models, shared
+
+from ...checkpoint.errors import CheckpointError, quoted
+from ...timing.log import explain
+from ..patches import Function, Wrapper
+from . import clients, settings
+from .clients import CLIENT, Options
+from .listing import listed_name
+from .seams import PRESENT, Seams
+
+SEAMS: Seams = {
+    "modules.errors": {"display": "e, task"},
+    "modules.scripts": {"ScriptRunner.before_process": "self, p", "ScriptRunner.run": "self, p"},
+    "modules.sd_models": {"get_closet_checkpoint_match": PRESENT},
+}
+CHECKPOINT_OPTION = "sd_model_checkpoint"
+_FILE_NAME = re.compile(r"(.+\.(?:safetensors|ckpt|gguf))(?:\s*\[[^]]+])?", re.IGNORECASE)
+
+
+class Choices:
+    """For a host that loads a checkpoint as soon as it is selected."""
+
+    def wrappers(self) -> Iterator[Wrapper]:
+        yield errors, "display", CLIENT.display
+        yield sd_models, "get_closet_checkpoint_match", _closest_match
+
+    def app_started(self, demo: Any, app: FastAPI) -> None:
+        clients.wrap_routes(app, self.set_options)
+
+    def before_process(self, original: Function, runner: Any, p: Any) -> Any:
+        if CLIENT.refusal is not None:  # The rest of a grid would be drawn for nothing.
+            raise CheckpointError(CLIENT.refusal)
+        result = original(runner, p)
+        if settings.is_enabled():
+            self.check_job(p)
+        return result
+
+    def check_job(self, p: Any) -> None:
+        name = p.override_settings.get(CHECKPOINT_OPTION)
+        if name != shared.opts.data.get(CHECKPOINT_OPTION):
+            require_listed(name)
+
+    def set_options(self, original: Function, options: Options) -> Any:
+        name = options.get(CHECKPOINT_OPTION)
+        require_listed(name)
+        is_selected = name is not None and name == shared.opts.data.get(CHECKPOINT_OPTION)
+        result = original(options)
+        if is_selected and sd_models.model_data.sd_model is None:  # Its load has failed, as at start-up.
+            try:
+                shared.opts.data_labels[CHECKPOINT_OPTION].onchange()
+            except Exception as error:
+                CLIENT.tell(explain(error))
+        return result
+
+
+def require_listed(name: object) -> None:
+    if name and isinstance(name, str) and name not in sd_models.checkpoint_aliases:
+        raise not_listed(name)
+
+
+def not_listed(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{quoted(name)} is not in the web UI's list. Check the name and its folder, and refresh the list."
+    )
+
+
+def _closest_match(original: Function, search_string: Any) -> Any:
+    """The host looks for part of a title, and would take extra.safetensors for a missing a.safetensors."""
+    info = original(search_string)
+    if info is None or search_string in sd_models.checkpoint_aliases or not settings.is_enabled():
+        return info
+    if (file_name := _FILE_NAME.fullmatch(search_string)) is None:
+        return info
+    ending = "/" + file_name[1].replace("\\", "/")
+    entries = (info, *sd_models.checkpoints_list.values())
+    return next((other for other in entries if f"/{listed_name(other)}".endswith(ending)), None)

@@ -1,0 +1,2 @@
+def display(e, task, *, full_traceback=False):
+    pass
