@@ -3,6 +3,7 @@
 import errno
 import io
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -91,7 +92,7 @@ def test_lack_of_memory_is_not_taken_for_damage(kind, folder, monkeypatch, error
 
 def test_neos_reader_does_not_call_a_file_corrupt_when_memory_runs_out(folder, monkeypatch):
     def import_reader(host):
-        host.processing.load_torch_file = host.module("backend.utils").load_torch_file
+        host.processing.load_torch_file = partial(host.module("backend.utils").load_torch_file, return_metadata=True)
 
     with start("neo", folder, prepare=import_reader) as host:
         host.unload_scripts()

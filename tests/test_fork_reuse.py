@@ -176,6 +176,7 @@ def config(**fields):
     [
         lambda n: config(dtypes=[torch.bfloat16, torch.float16][:n]),
         lambda n: config(latent_format=SimpleNamespace(mean=torch.full((2, 2), n))),
+        lambda n: config(latent_format=SimpleNamespace(reshape=lambda latent: latent * n)),
         lambda n: config(options={"nested": {n}}),
         lambda n: config(**{f"field{n}": None}),
     ],

@@ -18,7 +18,7 @@ from ..forks.adapter import ForkAdapter
 from ..forks.design import Design
 from ..forks.overwrite import overwrite
 from ..forks.placeholders import Placeholders
-from ..forks.readers import read_explaining, uncovering_read_errors
+from ..forks.readers import uncovering_read_errors
 from ..forks.switch import Rehearsal, Switch
 from ..patches import Function, Wrapper
 from ..webui import settings
@@ -184,7 +184,7 @@ class ForgeAdapter(ForkAdapter):
         return overwrite(switch)
 
     def _load_torch_file(self, original: Function, ckpt: Any, *args: Any, **kwargs: Any) -> Any:
-        switch, host_reader = self._own_switch(), partial(read_explaining, original, ckpt, *args, **kwargs)
+        switch, host_reader = self._own_switch(), partial(original, ckpt, *args, **kwargs)
         if switch is None or ckpt not in switch.files or args or kwargs.keys() - {"return_metadata", "safe_load"}:
             return sharded.read(ckpt, **kwargs) if sharded.is_alias(ckpt) else host_reader()
         file = switch.files[ckpt]

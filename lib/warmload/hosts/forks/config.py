@@ -28,10 +28,13 @@ def describe_config(config: Any, prediction: object) -> dict[str, object]:
 
 def _frozen(value: Any, depth: int = 0) -> object:
     """A copy that compares by value. What cannot be looked into equals only itself."""
-    if isinstance(value, str | int | float | Enum | type) or inspect.isroutine(value):
+    if isinstance(value, str | int | float | Enum | type):
         return value
     if depth > _MAX_DEPTH:
         return object()
+    if inspect.isfunction(value):  # Flux 2's latent format makes a new lambda for each config.
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        return value.__code__, _frozen([captured, value.__defaults__, value.__kwdefaults__], depth + 1)
     if isinstance(value, Mapping):
         return {key: _frozen(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -38,10 +38,24 @@ def stop_renaming() -> None:
     for guard in gc.get_referrers(namespace):  # Other extensions may have wrapped it, and hidden it from `torch.load`.
         if isinstance(guard, FunctionType) and _GUARDED_READER in guard.__code__.co_freevars:
             cell = (guard.__closure__ or ())[guard.__code__.co_freevars.index(_GUARDED_READER)]
-            cell.cell_contents = partial(read_explaining, cell.cell_contents)
+            cell.cell_contents = partial(_read_explaining, cell.cell_contents)
 
 
-def read_explaining(reader: Function, /, *args: Any, **kwargs: Any) -> Any:
+def explain_errors_of(reader: object) -> None:
+    """Changes a plain function in place, so that every copy and `partial` of it follows. Safe to repeat."""
+    if not isinstance(reader, FunctionType) or reader.__closure__ or reader.__code__ is _forward.__code__:
+        return
+    original = FunctionType(reader.__code__, reader.__globals__, reader.__name__, reader.__defaults__)
+    original.__kwdefaults__ = reader.__kwdefaults__
+    reader.__code__, reader.__kwdefaults__ = _forward.__code__, {"_target": partial(_read_explaining, original)}
+    vars(reader)["__wrapped__"] = original  # For `inspect.signature`.
+
+
+def _forward(*args: Any, _target: Function, **kwargs: Any) -> Any:
+    return _target(*args, **kwargs)
+
+
+def _read_explaining(reader: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Calls one of the host's readers. Its failure names the file and the cause."""
     try:
         return reader(*args, **kwargs)

@@ -2,11 +2,9 @@
 
 import ast
 import importlib
-import inspect
 import sys
 from collections.abc import Iterator
 from functools import cache
-from types import ModuleType
 from typing import Any, ClassVar
 
 from ..forge.adapter import ForgeAdapter, Parameters
@@ -14,13 +12,12 @@ from ..forge.rehearsal import LOADER
 from ..forks import blueprint as blueprints
 from ..forks.design import Design
 from ..forks.placeholders import Placeholders
-from ..forks.readers import read_explaining
+from ..forks.readers import explain_errors_of
 from ..forks.switch import Switch
 from ..patches import Function, Wrapper
 from ..webui.seams import PRESENT, Seams, definitions
 
 _VAE = "modules.sd_vae"
-_READER = "load_torch_file"
 
 
 class NeoAdapter(ForgeAdapter):
@@ -38,10 +35,13 @@ class NeoAdapter(ForgeAdapter):
         super().__init__()
         self.host.sorts_choices = True
 
+    def _wrappers(self) -> Iterator[Wrapper]:
+        # Neo's reader calls a file corrupt whatever went wrong, even when memory ran out.
+        explain_errors_of(getattr(sys.modules.get("backend.utils"), "load_torch_file", None))
+        return super()._wrappers()
+
     def _loader_wrappers(self) -> Iterator[Wrapper]:
         yield from super()._loader_wrappers()
-        for module in _modules_with_reader():
-            yield module, _READER, read_explaining
         if self._no_reuse is None:
             yield importlib.import_module(_VAE), "_load_vae_dict", _write_vae
 
@@ -67,13 +67,6 @@ class NeoAdapter(ForgeAdapter):
         if hasattr(dynamic_args, "reset"):
             dynamic_args.reset()
         return model
-
-
-def _modules_with_reader() -> list[ModuleType]:
-    """Those that have imported Neo's reader, which calls a file corrupt when memory runs out."""
-    reader = inspect.unwrap(getattr(importlib.import_module("backend.utils"), _READER))
-    modules = [module for name, module in list(sys.modules.items()) if type(module) is ModuleType and name != LOADER]
-    return [module for module in modules if _READER in vars(module) and inspect.unwrap(vars(module)[_READER]) is reader]
 
 
 def _write_vae(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
