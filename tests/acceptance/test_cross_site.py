@@ -11,6 +11,7 @@ JSON_TYPE = {"Content-Type": "application/json"}
 
 @pytest.fixture
 def name(host):
+    host.set(warmload_enabled=True, warmload_ram_budget="5")  # A pin that does not fit would be refused anyway.
     name = next(row["name"] for row in host.get("/warmload/v1/models") if not row["problem"] and not row["pinned"])
     yield name
     host.post("/warmload/v1/unpin", {"checkpoint": name})
