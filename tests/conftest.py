@@ -17,6 +17,7 @@ def pytest_addoption(parser):
     parser.addoption("--slow", metavar="A,B,C", help="three checkpoints on slow storage")
     parser.addoption("--modules", metavar="WHOLE,SHARDED", help="in Forge or Neo, one text encoder in both forms")
     parser.addoption("--no-vae", metavar="NAME", help="a checkpoint without a VAE")
+    parser.addoption("--holed", metavar="NAME", help="a checkpoint with zeros in its middle")
     parser.addoption("--steps", type=int, default=30, help="enough for sampling to outlast a read of one")
 
 

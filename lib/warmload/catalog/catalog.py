@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..checkpoint.damage import KNOWN_DAMAGE
 from .arrivals import SETTLE_SECONDS, Arrival
 from .facts import Facts, KnownFacts
 from .folder import Accepts, Found
@@ -31,6 +32,12 @@ class Model:
         return self.found.path
 
     @property
+    def damage(self) -> str | None:
+        """What a read of its weights has found."""
+        known = (KNOWN_DAMAGE.of(file.path, *file.version) for file in self.found.shards or [self.found])
+        return next((damage.message for damage in known if damage), None)
+
+    @property
     def is_incomplete(self) -> bool:
         return self.is_arriving or self.found.is_unfinished or bool(self.facts and self.facts.is_incomplete)
 
@@ -40,7 +47,7 @@ class Model:
         problem = self.found.problem or (self.facts and not is_held and self.facts.problem)
         if self.is_incomplete and not self.found.problem:
             return f"Incomplete: {problem or f'{self.path.name} is still being written.'}"
-        return problem or None
+        return problem or self.damage
 
 
 class Catalog:
@@ -123,7 +130,9 @@ class Catalog:
                 watch.look_again()
             _wait_until(lambda: name in self.models or all(w.scanned_at >= asked_at for w in self._watches), 3)
         _wait_until(lambda: name not in self._arrivals, SETTLE_SECONDS + 0.5)
-        if (model := self.models.get(name)) is not None and (model.facts is None or model.facts.problem):
+        if (model := self.models.get(name)) is not None and (
+            model.facts is None or model.facts.problem or model.damage
+        ):
             self._examine([model])
         return self.models.get(name)
 
@@ -216,7 +225,9 @@ class Catalog:
         deadline, learnt = time.monotonic() + _BATCH_SECONDS, []
         for model in models:
             facts = self.known.of(model.found)
-            learnt.append((model, facts if facts and not facts.problem else self.known.learn(model.found)))
+            learnt.append(
+                (model, facts if facts and not (facts.problem or model.damage) else self.known.learn(model.found))
+            )
             if time.monotonic() > deadline:
                 break
         with self._lock:

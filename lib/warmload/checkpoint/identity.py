@@ -64,9 +64,6 @@ class FileIdentity:
         """The size and the date, which a folder's listing has too. Two files may share them."""
         return self.size, self.modified_ns
 
-    def same_size_and_date(self, other: "FileIdentity") -> bool:
-        return self.version == other.version
-
     def is_same_file(self, other: "FileIdentity") -> bool:
         """Equality without the change time, which a chmod or a virus scan moves. For files, not for sets of shards."""
         return (self.version, self.marks._replace(changed_ns=0)) == (other.version, other.marks._replace(changed_ns=0))

@@ -143,6 +143,7 @@ class StageJob:
             elif unfinished:
                 with self._alone(), closing(FileSource(self.file, 0, allow_direct=False)) as source:
                     self._fetch(copy, unfinished, source, self._wait_for_turn)
+                source.require_no_holes()
             sha256 = "" if self.file.shards else self._sha256()
             self.file.require_unchanged()
             self._require_running()

@@ -154,7 +154,7 @@ class Adapter(WebUiAdapter):
             return model
         with suppress(CheckpointError):
             file = if_prompt(lambda: FileIdentity.of(info.filename)) or blueprint.file
-            is_other_version = file.path == blueprint.file.path and not file.same_size_and_date(blueprint.file)
+            is_other_version = file.path == blueprint.file.path and not file.is_same_file(blueprint.file)
             if is_other_version and file != self._refused_replacement:
                 self._refused_replacement = file
                 self._reload(original, info, True)

@@ -8,7 +8,7 @@ from typing import Any
 from modules import sd_models, sd_models_config, sd_vae
 
 from ..patches import Function, Wrapper
-from ..webui import vae
+from ..webui import settings, vae
 from . import placement
 from .blueprint import BLUEPRINTS
 from .switch import Switch
@@ -73,7 +73,6 @@ class Steps(threading.local):
             return original(model)
 
     def _load_vae_dict(self, original: Function, filename: str, map_location: Any) -> Any:
-        switch = self.switch
-        if switch is not None and switch.recorder.source != "ram":
-            vae.read_ahead(filename)
+        if settings.is_enabled():
+            vae.read_ahead(filename, is_likely_cached=self.switch is None or self.switch.recorder.source == "ram")
         return original(filename, map_location)

@@ -220,7 +220,8 @@ class ReforgeAdapter(ForkAdapter):
     def _load_vae(self, original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         switch = self._own_switch()
         if switch is None:
-            return original(model, *args, **kwargs)
+            with wrapped(sd_models, "read_state_dict", _read_checked_vae):
+                return original(model, *args, **kwargs)
 
         def read(host_reader: Function, checkpoint_file: str, *args: Any, **kwargs: Any) -> Any:
             if self._own_switch() is None or not is_safetensors(checkpoint_file):
@@ -236,6 +237,12 @@ class ReforgeAdapter(ForkAdapter):
         mode = torch.inference_mode(was_moved or torch.is_inference_mode_enabled())
         with mode, vae.copying_to_ram(enabled=True), wrapped(sd_models, "read_state_dict", read):
             return original(model, *args, **kwargs)
+
+
+def _read_checked_vae(host_reader: Function, checkpoint_file: str, *args: Any, **kwargs: Any) -> Any:
+    if settings.is_enabled():
+        vae.read_ahead(checkpoint_file, is_likely_cached=True)
+    return host_reader(checkpoint_file, *args, **kwargs)
 
 
 def _loaded_from(info: Any) -> Any:

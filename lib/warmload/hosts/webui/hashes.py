@@ -10,7 +10,8 @@ from typing import Any
 
 from modules import cache, hashes, sd_models, shared
 
-from ...checkpoint.errors import CheckpointError
+from ...checkpoint.damage import KNOWN_DAMAGE
+from ...checkpoint.errors import BrokenDownloadError, CheckpointError
 from ...checkpoint.identity import FileIdentity
 from ...checkpoint.stalls import if_prompt
 from ...console import say
@@ -125,6 +126,12 @@ class Hashes:
                 pending.may_read.set()  # Even during a switch, which may be the very thing that waits.
         finally:
             self._awaited.remove(filename)
+
+    def require_no_hole(self, info: Any) -> None:
+        """The hash reads what the load did not, and may have found one in the running model's file."""
+        file = self._failed.get(info.filename)
+        if file is not None and (damage := KNOWN_DAMAGE.of(file.path, *file.version)) is not None:
+            raise BrokenDownloadError(damage.message)
 
     def repeat_if_failed(self, info: Any) -> None:
         """Once, when the drive answers again. A bad sector would otherwise cost every image a read of the file."""

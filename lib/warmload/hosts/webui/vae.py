@@ -1,21 +1,27 @@
 """External VAEs, which the host still loads by itself."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from modules import sd_vae
 from torch import Tensor
 
-from ...checkpoint.errors import CheckpointError
+from ...checkpoint.foreign import is_safetensors
 from ...checkpoint.identity import FileIdentity
 from ...load import Load
 from ...timing.recorder import Recorder
 
+_SOUND: set[FileIdentity] = set()
 
-def read_ahead(filename: str) -> None:
-    """The host maps the file and visits it out of order, which a hard disk takes badly."""
-    with suppress(CheckpointError):  # A pickle is read in order anyway, and the host reports a bad file.
-        Load(FileIdentity.of(filename), Recorder(filename)).supply.read_ahead()
+
+def read_ahead(filename: str, *, is_likely_cached: bool) -> None:
+    """The host maps the file and visits it out of order, which a hard disk takes badly. It would not see a hole."""
+    if not is_safetensors(filename):  # A pickle is read in order anyway.
+        return
+    file = FileIdentity.of(filename)
+    if not (is_likely_cached and file in _SOUND):
+        Load(file, Recorder(filename)).supply.read_ahead()
+        _SOUND.add(file)
 
 
 @contextmanager
