@@ -11,6 +11,7 @@ from support.standalone import join_our_threads
 
 from warmload.catalog.facts import Facts, KnownFacts
 from warmload.catalog.folder import Found
+from warmload.checkpoint.damage import KnownDamage
 from warmload.manager.pins import Pins
 from warmload.state import state_folder_for
 from warmload.timing import history
@@ -137,3 +138,9 @@ def test_models_on_a_drive_that_cannot_resolve_paths_have_a_state_folder(tmp_pat
     with monkeypatch.context() as patch:
         patch.setattr(os.path, "realpath", refuse)
         assert state_folder_for(models) == usual
+
+
+def test_format_1_of_the_damaged_files_opens(tmp_path):
+    (known := KnownDamage()).keep_in(shutil.copytree(FORMAT_1, tmp_path / "state"))
+    damage = known.of(Path("a.safetensors"), 2132630030, 1766670000000000000)
+    assert (damage.zeros_at, damage.message.startswith("a.safetensors has 13 MB")) == (8388608, True)

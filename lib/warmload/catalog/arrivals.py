@@ -2,13 +2,11 @@
 
 import time
 
-from ..checkpoint.foreign import is_gguf
 from ..checkpoint.index import is_index
 from ..units import KIB
 from .folder import Found
 
 SETTLE_SECONDS = 1.5
-_GGUF_SETTLE_SECONDS = 15  # Nothing else tells us that one is cut short.
 _STALL_SECONDS = 120
 _TAIL_BYTES = 64 * KIB
 
@@ -18,7 +16,7 @@ class Arrival:
 
     def __init__(self, found: Found) -> None:
         self._found = found
-        self._due_at = time.monotonic() + (_GGUF_SETTLE_SECONDS if is_gguf(found.path.name) else SETTLE_SECONDS)
+        self._due_at = time.monotonic() + SETTLE_SECONDS
         self._trusted_at = self._due_at + _STALL_SECONDS
 
     def has_settled(self) -> bool:
