@@ -136,7 +136,7 @@ def merged(folder: Path, scratch: Path, runs: int) -> Bar:
         drop_from_system_cache(*(file.path for file in source.file.files))
         ours.unlink(missing_ok=True) if case == "ours" else shutil.rmtree(theirs, ignore_errors=True)
 
-    cases = {"ours": lambda: convert(plan_conversion(open_source(folder)), ours), "theirs": consolidate}
+    cases = {"ours": lambda: convert(plan_conversion(open_source(folder, ranks=2)), ours), "theirs": consolidate}
     times = in_turns(cases, runs, start_cold)
     require_same(load_file(ours), load_file(theirs))
     return Bar("Merging per-rank slices", times["ours"], "PyTorch's consolidation", times["theirs"], None)

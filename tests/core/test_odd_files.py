@@ -63,9 +63,8 @@ def test_every_dtype_in_one_file(tmp_path, dtype):
         header[code] = {"dtype": code, "shape": [3, 10 if code == "F4" else 5], "data_offsets": offsets}
     path = write_raw(tmp_path / "a.safetensors", header, data, misalign=3)
     expected = {code: t.to(dtype) if dtype and is_castable(t.dtype) else t for code, t in tensors.items()}
-    loaded = load_file(path, dtype=dtype)
-    convert(plan_conversion(open_source(path), dtype), converted := tmp_path / "converted.safetensors")
-    for found in (loaded, load_file(converted)):
+    convert(plan_conversion(open_source(path)), converted := tmp_path / "converted.safetensors")
+    for found in (load_file(path, dtype=dtype), load_file(converted, dtype=dtype)):
         assert {code: (t.dtype, t.shape) for code, t in found.items()} == {
             c: (t.dtype, t.shape) for c, t in expected.items()
         }

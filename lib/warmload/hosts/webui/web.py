@@ -12,6 +12,7 @@ from gradio.context import Context
 from modules import script_callbacks, shared
 
 from ...manager.manager import Manager
+from ...ui.cross_site import AllowedOrigins
 from ...ui.login import parse_accounts
 from ...ui.panel import IS_GRADIO_3, add_panel, follow_in_dropdown
 from ...ui.routes import add_routes
@@ -34,7 +35,9 @@ def register(manager: Manager, dropdown_selector: str, *, host_selects: bool) ->
 
     def app_started(demo: Any, app: FastAPI) -> None:
         manager.start()
-        add_routes(app, manager, [*parse_accounts(shared.cmd_opts.api_auth), *_accounts_without_a_page()])
+        flags = vars(shared.cmd_opts)
+        origins = AllowedOrigins(flags.get("cors_allow_origins"), flags.get("cors_allow_origins_regex"))
+        add_routes(app, manager, [*parse_accounts(shared.cmd_opts.api_auth), *_accounts_without_a_page()], origins)
 
     script_callbacks.on_ui_tabs(tabs)
     script_callbacks.on_after_component(after_component)
