@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from warmload.units import KIB, MIB
+from warmload.common.units import KIB, MIB
 
 _EXTRA_MEMORY_BAR_MIB = 512
 

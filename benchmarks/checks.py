@@ -12,9 +12,9 @@ from unittest.mock import patch
 import torch
 
 from bars import Bar, report
-from warmload.bench.cases import CACHED, WARM, WARMLOAD, Benchmark, Case
-from warmload.checkpoint import integrity, zeros
-from warmload.checkpoint.dtypes import parse_dtype
+from warmload.cli.benchmark.cases import CACHED, WARM, WARMLOAD, Benchmark, Case
+from warmload.formats import integrity, zeros
+from warmload.formats.dtypes import parse_dtype
 
 
 def unchecked(load: Callable[[], object]) -> Callable[[], None]:

@@ -24,8 +24,8 @@ import psutil
 from playwright.sync_api import Browser, Page, sync_playwright
 
 from bars import Bar, report, spread
-from warmload.catalog.facts import KnownFacts
-from warmload.storage.bypass import drop_from_system_cache
+from warmload.manager.catalog.facts import KnownFacts
+from warmload.system.page_cache import drop_from_system_cache
 
 FEW, MANY = 200, 2000
 TENSORS, TENSOR_BYTES = 1130, 2 * 768 * 4

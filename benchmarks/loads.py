@@ -13,7 +13,7 @@ import torch
 
 from bars import Bar, PeakMemory, check_extra_memory, report
 from warmload import WarmCache
-from warmload.bench.cases import (
+from warmload.cli.benchmark.cases import (
     CACHED,
     COLD,
     PLAIN_COPY,
@@ -24,7 +24,7 @@ from warmload.bench.cases import (
     Benchmark,
     plain_read_name,
 )
-from warmload.load import Load
+from warmload.loader.load import Load
 from warmload.timing.recorder import Recorder
 
 

@@ -13,7 +13,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from warmload.units import MIB
+from warmload.common.units import MIB
 
 Tensors = Mapping[str, Tensor]
 

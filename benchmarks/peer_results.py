@@ -8,8 +8,8 @@ from pathlib import Path
 
 from bars import Bar, spread
 from peer_loaders import MMAP
-from warmload.bench.cases import PLAIN_COPY, WARMLOAD, WARMLOAD_FILLING
-from warmload.units import MIB
+from warmload.cli.benchmark.cases import PLAIN_COPY, WARMLOAD, WARMLOAD_FILLING
+from warmload.common.units import MIB
 
 HDD, NAS, LOCAL, CACHED, WARM = STORAGES = ("hdd", "nas", "local", "cached", "warm")
 PLAIN_READ = "plain read"

@@ -23,11 +23,11 @@ from bars import noting_own_growth, report
 from peer_loaders import FLASHPACK, MMAP, PREAD, packed_beside, settings_for
 from peer_results import CACHED, HDD, LOCAL, NAS, PLAIN_READ, STORAGES, WARM, Result, bars_for, write_results
 from warmload import CheckpointError
-from warmload.bench import cases
-from warmload.bench.cases import PLAIN_COPY, WARMLOAD, WARMLOAD_FILLING, Benchmark, Case, WrongResultError
-from warmload.checkpoint.shards import find_model, header_of
-from warmload.loading.buffers import free_idle_buffers
-from warmload.loading.threads import CORES
+from warmload.cli.benchmark import cases
+from warmload.cli.benchmark.cases import PLAIN_COPY, WARMLOAD, WARMLOAD_FILLING, Benchmark, Case, WrongResultError
+from warmload.formats.shards import find_model, header_of
+from warmload.transfer.buffers import free_idle_buffers
+from warmload.transfer.threads import CORES
 
 _PACKAGES = ("torch", "safetensors", "fastsafetensors", "runai-model-streamer", "flashpack", "instanttensor")
 _FAST_TRIALS = 3

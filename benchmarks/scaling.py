@@ -14,10 +14,10 @@ import safetensors.torch
 import torch
 
 from bars import Bar, report
-from warmload.bench.cases import CACHED, COLD, WARMLOAD, Benchmark, Case
-from warmload.loading.plan import BUFFER_BYTES
-from warmload.loading.transfer import Transfer
-from warmload.units import MIB
+from warmload.cli.benchmark.cases import CACHED, COLD, WARMLOAD, Benchmark, Case
+from warmload.common.units import MIB
+from warmload.transfer.spans import BUFFER_BYTES
+from warmload.transfer.transfer import Transfer
 
 _BYTES = 400 * MIB  # Enough to reach the full depth of reads.
 _TENSORS = 1000

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from warmload.units import MIB
+from warmload.common.units import MIB
 
 _SETTLE_SECONDS = 3
 

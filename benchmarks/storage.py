@@ -19,18 +19,18 @@ import torch
 from bars import Bar, PeakMemory, report
 from loads import compare
 from warmload import Staging, load_file
-from warmload.bench.baselines import PlainRead
-from warmload.bench.cases import COLD, Benchmark, plain_read_name
-from warmload.checkpoint.contents import used_names
-from warmload.checkpoint.shards import find_model, header_of
+from warmload.cli.benchmark.baselines import PlainRead
+from warmload.cli.benchmark.cases import COLD, Benchmark, plain_read_name
+from warmload.common.units import GIB, MIB
 from warmload.convert.recipe import plan_conversion
 from warmload.convert.run import convert
 from warmload.convert.source import open_source
-from warmload.load import Load
-from warmload.loading.memory import flat_bytes
-from warmload.storage.bypass import drop_from_system_cache
+from warmload.formats.contents import used_names
+from warmload.formats.shards import find_model, header_of
+from warmload.loader.load import Load
+from warmload.system.page_cache import drop_from_system_cache
+from warmload.system.raw import flat_bytes
 from warmload.timing.recorder import Recorder
-from warmload.units import GIB, MIB
 
 _PLAIN_READS = ((1, False), (4, False), (4, True))
 

@@ -16,8 +16,8 @@ import httpx
 import psutil
 
 from bars import Bar, PeakMemory, check_extra_memory, report
-from warmload.bench.baselines import PlainRead
-from warmload.storage.bypass import drop_from_system_cache
+from warmload.cli.benchmark.baselines import PlainRead
+from warmload.system.page_cache import drop_from_system_cache
 
 _WARM_BARS = {"a1111": 1.0, "forge": 1 / 5, "reforge": 1 / 10, "neo": None}
 _IMAGE = {"prompt": "a lighthouse", "seed": 1, "steps": 1, "width": 64, "height": 64, "sampler_name": "Euler"}

@@ -3,10 +3,11 @@ import threading
 import pytest
 from support import card as stand_in_card
 
-from warmload.cache import entry, warm
-from warmload.loading import sources
-from warmload.loading.plan import SPAN_BYTES
-from warmload.staging import folder, staging
+from warmload.loader import staging
+from warmload.store import entry
+from warmload.store.staged import folder
+from warmload.transfer import sources
+from warmload.transfer.spans import SPAN_BYTES
 
 
 def pytest_addoption(parser):
@@ -49,7 +50,7 @@ def reads(monkeypatch):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """So that a file of a few megabytes can be kept in part."""
-    for module in (warm, entry):
+    for module in (ram, entry):
         monkeypatch.setattr(module, "BLOCK_BYTES", SPAN_BYTES)
 
 

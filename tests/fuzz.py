@@ -16,11 +16,11 @@ from pathlib import Path, PureWindowsPath
 import safetensors
 import torch
 
-from warmload.checkpoint.dtypes import FORMAT_DTYPES
-from warmload.checkpoint.errors import CheckpointError
-from warmload.checkpoint.header import header_length, parse_header
-from warmload.checkpoint.identity import FileIdentity
-from warmload.checkpoint.index import parse_index
+from warmload.common.errors import CheckpointError
+from warmload.formats.dtypes import FORMAT_DTYPES
+from warmload.formats.header import header_length, parse_header
+from warmload.formats.index import parse_index
+from warmload.system.identity import FileIdentity
 
 NAMES = ["a", "b.weight", "", "模型", '"\\', "\0", "\ud800", "__metadata__", "dtype", "shape", "weight_map", "[{"]
 PATHS = ["a.safetensors", "x/b.safetensors", "../a", "/a", "C:a", "x\\..\\..\\a", "\\\\host\\a", ".. /a", "./a", "."]

@@ -14,8 +14,8 @@ from support.host import checkpoint, start
 from support.waiting import wait_until
 
 from warmload import CheckpointError
-from warmload.loading import sources
-from warmload.loading.plan import BUFFER_BYTES, SPAN_BYTES
+from warmload.transfer import sources
+from warmload.transfer.spans import BUFFER_BYTES, SPAN_BYTES
 
 A, B, FULL, ODD, SD2, PICKLE = (
     *(f"{name}.safetensors" for name in ("a", "b", "full", "odd", "sd2")),

@@ -12,7 +12,7 @@ from support.host import checkpoint, start
 from support.waiting import wait_until
 
 from warmload import CheckpointError
-from warmload.loading import hashing
+from warmload.loader import hashing
 
 A, B, FULL, SD2 = (f"{name}.safetensors" for name in ("a", "b", "full", "sd2"))
 

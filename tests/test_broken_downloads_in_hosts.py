@@ -7,8 +7,8 @@ from support.any_host import KINDS, content, draw, stock_image, switch
 from support.files import write
 
 from warmload import CheckpointError
-from warmload.cache.system import SystemMemory
-from warmload.units import MIB
+from warmload.common.units import MIB
+from warmload.system.memory import SystemMemory
 
 A, B = "a.safetensors", "b.safetensors"
 CAUSE = "has 1 MB of zeros after its first 1 MB, as an unfinished download does"
@@ -47,7 +47,7 @@ def test_it_never_draws_is_read_once_and_is_shown_in_the_table(kind, folder, rea
 def test_a_file_too_large_for_ram_is_checked_by_its_hash(kind, folder, monkeypatch):
     with forks.start(kind, folder) as host:
         host.set(warmload_ram_budget="0")
-        for module in ("warmload.hosts.forks.build", "warmload.hosts.forks.files", "warmload.load"):
+        for module in ("warmload.hosts.forks.build", "warmload.hosts.forks.files", "warmload.loader.load"):
             monkeypatch.setattr(f"{module}.measure_memory", lambda *untouched: SystemMemory(16 * 10**9, 0))
         assert CAUSE in str(switch(host, B))
         assert CAUSE in str(draw(host))

@@ -6,9 +6,9 @@ import torch
 from support.files import noise, weights, write
 from support.host import checkpoint
 
-from warmload.bench import baselines
 from warmload.cli import main
-from warmload.storage.bypass import CAN_DROP_FROM_SYSTEM_CACHE
+from warmload.cli.benchmark import baselines
+from warmload.system.page_cache import CAN_DROP_FROM_SYSTEM_CACHE
 
 
 def test_inspect_describes_a_checkpoint(tmp_path, capsys):

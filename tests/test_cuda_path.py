@@ -11,14 +11,15 @@ from support.faults import MEMORY_ERRORS, injecting, raising
 from support.files import FLOATS, differences, module_for, noise, weights, write
 from support.standalone import standalone
 
-from warmload import WarmCache, load, load_file, load_into
-from warmload.cache.entry import BLOCK_BYTES, Entry
-from warmload.loading import cuda, devices, pinning
-from warmload.loading.buffers import Buffer
-from warmload.loading.memory import allocate
-from warmload.loading.pacing import FEW, MANY
-from warmload.loading.plan import BUFFER_BYTES
-from warmload.loading.writers import write_elements
+from warmload import WarmCache, load_file, load_into
+from warmload.loader import load
+from warmload.store.entry import BLOCK_BYTES, Entry
+from warmload.system.raw import allocate
+from warmload.transfer import cuda, devices, pinning
+from warmload.transfer.buffers import Buffer
+from warmload.transfer.pacing import FEW, MANY
+from warmload.transfer.spans import BUFFER_BYTES
+from warmload.transfer.writers import write_elements
 
 
 @pytest.fixture

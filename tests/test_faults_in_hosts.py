@@ -16,10 +16,10 @@ from support.forks import checkpoint
 from support.waiting import wait_until
 
 from warmload import CheckpointError
-from warmload.checkpoint import stalls
-from warmload.load import Load
-from warmload.loading import cuda
-from warmload.loading.transfer import Transfer
+from warmload.loader.load import Load
+from warmload.system import stalls
+from warmload.transfer import cuda
+from warmload.transfer.transfer import Transfer
 
 A, B = "a.safetensors", "b.safetensors"
 LORA = 0.5

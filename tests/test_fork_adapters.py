@@ -16,7 +16,7 @@ from support.forks import checkpoint, part, start
 from support.waiting import wait_until
 
 from warmload import CheckpointError, load_file
-from warmload.cache.system import SystemMemory
+from warmload.system.memory import SystemMemory
 
 A, B, FULL, BF16, V, SD2, OTHER_SD2 = (f"{n}.safetensors" for n in ("a", "b", "full", "bf16", "v", "sd2", "other-sd2"))
 PICKLE, BARE, GGUF = "old.ckpt", "bare.safetensors", "b.gguf"

@@ -13,8 +13,8 @@ from support.files import noise, write
 from support.forks import checkpoint, start
 
 from warmload import CheckpointError
-from warmload.cache.system import SystemMemory
-from warmload.load import Load
+from warmload.loader.load import Load
+from warmload.system.memory import SystemMemory
 
 each_fork = pytest.mark.parametrize("kind", ["forge", "neo", "reforge"])
 NO_COMMIT = OSError("The paging file is too small for this operation to complete. (os error 1455)")

@@ -11,7 +11,7 @@ from torch import nn
 from warmload import CheckpointError
 from warmload.hosts.forks.config import describe_config
 from warmload.hosts.webui.structure import Structure
-from warmload.load import Load
+from warmload.loader.load import Load
 
 A, B, SAFE, ALSO_SAFE, UNSAFE = (f"{name}.safetensors" for name in ("a", "b", "safe", "also-safe", "unsafe"))
 

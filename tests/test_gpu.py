@@ -5,10 +5,10 @@ import torch
 from support.files import FLOATS, differences, module_for, noise, weights, write
 
 from warmload import WarmCache, load_file, load_into
-from warmload.checkpoint.identity import FileIdentity
-from warmload.loading import cuda
-from warmload.loading.devices import default_device, route_to
-from warmload.units import MIB
+from warmload.common.units import MIB
+from warmload.system.identity import FileIdentity
+from warmload.transfer import cuda
+from warmload.transfer.devices import default_device, route_to
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm card")]
 

@@ -10,8 +10,8 @@ from support import any_host, twins
 from support.any_host import KINDS, content, stock_image, switch
 from support.waiting import wait_until
 
-from warmload.checkpoint.identity import FileIdentity
-from warmload.storage.marks import Marks
+from warmload.system.identity import FileIdentity
+from warmload.system.marks import Marks
 
 FIRST, TWIN = "first.safetensors", "a.safetensors"
 SAMPLE = Path(__file__).parent / "core" / "formats" / "2" / "host-cache.json"

@@ -17,8 +17,8 @@ from support.files import noise, write, write_shards
 from support.waiting import wait_until
 
 from warmload import CheckpointError
-from warmload.catalog import arrivals, watch
-from warmload.loading import hashing
+from warmload.loader import hashing
+from warmload.manager.catalog import arrivals, watch
 from warmload.manager.errors import RefusedError
 
 A, B, C, D = (f"{name}.safetensors" for name in "abcd")
@@ -207,7 +207,7 @@ def test_the_hosts_list_follows_the_folder_between_jobs_and_keeps_its_entries(ki
 def test_a_file_that_cannot_be_opened_keeps_no_other_off_the_hosts_list(kind, models, monkeypatch, header_is_read):
     monkeypatch.setattr(arrivals, "SETTLE_SECONDS", 0.1)
     monkeypatch.setattr(arrivals, "_STALL_SECONDS", 0)
-    monkeypatch.setattr("warmload.catalog.catalog._RETRY_SECONDS", 0.5)
+    monkeypatch.setattr("warmload.manager.catalog.catalog._RETRY_SECONDS", 0.5)
     held = hold_exclusively(monkeypatch, *([] if header_is_read else [models / D]))
     with start(kind, models) as host:
         listed, catalog = host.sd_models.checkpoints_list, host.adapter.host.manager.catalog

@@ -11,8 +11,7 @@ from support.files import weights, write
 from support.standalone import standalone
 
 from warmload import CheckpointError
-from warmload.cli import main
-from warmload.commands import doctor
+from warmload.cli import doctor, main
 from warmload.manager.report import anonymous, report_of
 
 

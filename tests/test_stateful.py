@@ -9,7 +9,7 @@ from support import any_host, faults
 from support.any_host import KINDS, content, draw, stock_image, switch
 from support.waiting import wait_until
 
-from warmload.catalog import arrivals
+from warmload.manager.catalog import arrivals
 from warmload.manager.errors import RefusedError
 
 NAMES = [f"{name}.safetensors" for name in "abcd"]

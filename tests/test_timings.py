@@ -5,8 +5,8 @@ import pytest
 from support.files import weights, write
 
 from warmload import CheckpointError, WarmCache
-from warmload.checkpoint.identity import FileIdentity
-from warmload.load import Load
+from warmload.loader.load import Load
+from warmload.system.identity import FileIdentity
 from warmload.timing.history import KEPT_LOADS
 from warmload.timing.log import LoadLog
 from warmload.timing.recorder import Recorder

@@ -16,12 +16,12 @@ from support.files import noise, write
 from support.host import checkpoint, start
 from support.standalone import standalone
 
-from warmload.cache import swapping
-from warmload.loading import hashing, sources
-from warmload.loading.transfer import Transfer
-from warmload.storage import kinds
+from warmload.loader import hashing
+from warmload.system import drives, swapping
 from warmload.timing import log, verdicts
 from warmload.timing.verdicts import verdicts_on
+from warmload.transfer import sources
+from warmload.transfer.transfer import Transfer
 
 A, B, SD2, FULL = (f"{name}.safetensors" for name in ("a", "b", "sd2", "full"))
 
@@ -84,7 +84,7 @@ def test_a_slow_disk_with_its_speed(models, slow_disk, monkeypatch, capsys):
     ("mount", "words"), [(("9p", "aname=drvfs"), "through WSL"), (("nfs4", ""), "network mount (nfs4)")]
 )
 def test_wsl_and_network_mounts_are_named(models, slow_disk, monkeypatch, mount, words):
-    monkeypatch.setattr(kinds, "_mounts", lambda: [(str(models), *mount)])
+    monkeypatch.setattr(drives, "_mounts", lambda: [(str(models), *mount)])
     with standalone(models) as host:
         host.switch(A)
         assert words in verdict(host.service, "disk").finding

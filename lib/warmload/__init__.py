@@ -1,9 +1,9 @@
 """Loads safetensors checkpoints as fast as the hardware allows."""
 
 from .api import load_file, load_into
-from .cache.warm import WarmCache
-from .checkpoint.errors import CheckpointError
-from .staging.staging import Staging
+from .common.errors import CheckpointError
+from .loader.staging import Staging
+from .store.ram import WarmCache
 from .timing.report import LoadReport, Phase
 
 __version__ = "0.1.0"

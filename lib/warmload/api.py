@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor, nn
 
-from .cache.warm import WarmCache
-from .checkpoint.contents import identify
-from .checkpoint.dtypes import parse_dtype
-from .checkpoint.errors import CheckpointError
-from .checkpoint.identity import PathLike
-from .load import Load
-from .loading.slots import Slot, cut_ties, require_fit, retie, slots_of
-from .locate import locate
-from .pressure import retrying_with_room
-from .staging.staging import Staging
+from .common.errors import CheckpointError
+from .formats.contents import identify
+from .formats.dtypes import parse_dtype
+from .hub.locate import locate
+from .loader.load import Load
+from .loader.retry import retrying_with_room
+from .loader.staging import Staging
+from .store.ram import WarmCache
+from .system.identity import PathLike
 from .timing.recorder import Recorder
 from .timing.report import LoadReport
+from .transfer.slots import Slot, cut_ties, require_fit, retie, slots_of
 
 Device = torch.device | str | int
 Precision = torch.dtype | str

@@ -13,10 +13,10 @@ from support.files import noise, write_raw
 
 import warmload
 from warmload import CheckpointError, load_file
-from warmload.checkpoint.bounded_json import MAX_NESTING, MAX_VALUES
-from warmload.checkpoint.contents import identify, refuse_add_ons
-from warmload.checkpoint.header import MAX_TENSORS
-from warmload.checkpoint.packed import require_plausible
+from warmload.formats.bounded_json import MAX_NESTING, MAX_VALUES
+from warmload.formats.contents import identify, refuse_add_ons
+from warmload.formats.header import MAX_TENSORS
+from warmload.formats.packed import require_plausible
 
 MARKER = b'{"dtype":"F16","shape":[0],"data_offsets":[0,0]}'
 

@@ -12,21 +12,21 @@ import torch
 from support.files import differences, module_for, noise, raw_bytes, write, write_gguf, write_shards
 
 from warmload import CheckpointError, Staging, WarmCache, load_file, load_into
-from warmload.checkpoint import integrity
-from warmload.checkpoint.damage import KNOWN_DAMAGE, KnownDamage
-from warmload.checkpoint.errors import ReadStoppedError
-from warmload.checkpoint.identity import FileIdentity
-from warmload.checkpoint.packed import require_plausible
-from warmload.checkpoint.shards import find_model, header_of
-from warmload.checkpoint.zeros import ZeroScanner
+from warmload.common.errors import ReadStoppedError
+from warmload.common.units import KIB, MIB
 from warmload.convert.recipe import plan_conversion
 from warmload.convert.run import convert
 from warmload.convert.source import open_source
-from warmload.load import Load
-from warmload.loading.hashing import HashJob
-from warmload.reading import read_ahead
+from warmload.formats import integrity
+from warmload.formats.damage import KNOWN_DAMAGE, KnownDamage
+from warmload.formats.packed import require_plausible
+from warmload.formats.shards import find_model, header_of
+from warmload.formats.zeros import ZeroScanner
+from warmload.loader.hashing import HashJob
+from warmload.loader.load import Load
+from warmload.loader.reading import read_ahead
+from warmload.system.identity import FileIdentity
 from warmload.timing.recorder import Recorder
-from warmload.units import KIB, MIB
 
 UNFINISHED = "as an unfinished download does. Let it finish, or download the model again"
 SHIFTED = "more than its header describes"

@@ -2,10 +2,10 @@ import sys
 
 import pytest
 
-from warmload.cache import system
-from warmload.cache.budget import cache_budget, parse_budget
-from warmload.cache.system import SystemMemory, cgroup_limits, measure_memory
-from warmload.units import GIB
+from warmload.common.units import GIB
+from warmload.store.budget import cache_budget, parse_budget
+from warmload.system import memory
+from warmload.system.memory import SystemMemory, cgroup_limits, measure_memory
 
 SD15, SDXL = 2_130_000_000, 6_940_000_000
 DESKTOP_AND_WEB_UI = 7 * GIB
@@ -104,13 +104,13 @@ def test_a_cgroup_may_have_any_name(tmp_path):
 
 
 def test_a_cgroup_limit_caps_the_machine(monkeypatch):
-    monkeypatch.setattr(system, "cgroup_limits", lambda: [SystemMemory(1000, 400)])
+    monkeypatch.setattr(memory, "cgroup_limits", lambda: [SystemMemory(1000, 400)])
     assert measure_memory() == SystemMemory(1000, 400)
 
 
 @pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 def test_commit_headroom_caps_what_is_available(monkeypatch):
-    assert GIB // 16 < system.commit_headroom() < 2**50
-    monkeypatch.setattr(system, "commit_headroom", lambda: 400)
+    assert GIB // 16 < memory.commit_headroom() < 2**50
+    monkeypatch.setattr(memory, "commit_headroom", lambda: 400)
     assert measure_memory().available == 400
     assert measure_memory(untouched_bytes=50).available == 450

@@ -8,11 +8,12 @@ import pytest
 import torch
 from support.files import differences, module_for, noise, replace_with_older, weights, write
 
-from warmload import WarmCache, load_into, supply
-from warmload.cache import warm
-from warmload.checkpoint.header import read_header
-from warmload.checkpoint.identity import FileIdentity
-from warmload.loading.plan import SPAN_BYTES
+from warmload import WarmCache, load_into
+from warmload.formats.header import read_header
+from warmload.loader import supply
+from warmload.store import ram
+from warmload.system.identity import FileIdentity
+from warmload.transfer.spans import SPAN_BYTES
 
 SIZE = 2 * 64 * 64 * 2
 
@@ -61,7 +62,7 @@ def test_ram_that_the_system_refuses_costs_only_the_caching(paths, monkeypatch):
     def refuse(nbytes):
         raise MemoryError
 
-    monkeypatch.setattr(warm, "allocate", refuse)
+    monkeypatch.setattr(ram, "allocate", refuse)
     assert sources(WarmCache(SIZE), paths, [0, 0]) == ["disk", "disk"]
 
 
@@ -151,8 +152,8 @@ def test_tensors_lie_across_blocks_and_eviction_returns_the_memory(tmp_path):
 
 
 def test_evicted_blocks_are_reused_without_mixing(tmp_path, monkeypatch, small_blocks):
-    allocate, allocated = warm.allocate, []
-    monkeypatch.setattr(warm, "allocate", lambda nbytes: allocated.append(nbytes) or allocate(nbytes))
+    allocate, allocated = ram.allocate, []
+    monkeypatch.setattr(ram, "allocate", lambda nbytes: allocated.append(nbytes) or allocate(nbytes))
     cache, module = WarmCache(30 * 10**6), module_for(weights())
     for seed in (1, 2):
         path = write(tmp_path / f"{seed}.safetensors", weights(seed))

@@ -16,11 +16,11 @@ from support.faults import hold_exclusively
 from support.files import noise, write
 from support.waiting import wait_until
 
-from warmload.catalog import arrivals, facts, folder, watch
-from warmload.catalog.catalog import Catalog
-from warmload.catalog.events import Events
 from warmload.convert import output
-from warmload.storage.kinds import NETWORK, Storage
+from warmload.manager.catalog import arrivals, facts, folder, watch
+from warmload.manager.catalog.catalog import Catalog
+from warmload.manager.catalog.events import Events
+from warmload.system.drives import NETWORK, Storage
 
 needs_links = pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege on Windows")
 

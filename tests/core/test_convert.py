@@ -13,13 +13,13 @@ from support.files import FLOATS, differences, noise, weights, write, write_rank
 from support.killing import kill_when_it_hangs
 
 from warmload import CheckpointError, load_file
-from warmload.checkpoint.header import read_header
-from warmload.checkpoint.identity import FileIdentity
 from warmload.cli import main
 from warmload.convert import assembly, companions, run
 from warmload.convert import output as output_module
 from warmload.convert.recipe import plan_conversion
 from warmload.convert.source import open_source
+from warmload.formats.header import read_header
+from warmload.system.identity import FileIdentity
 
 UNET = {"model.diffusion_model.w": noise(33, 7, dtype=torch.float32), "first_stage_model.quant_conv.w": noise(5)}
 EMA = {"model_ema.w": noise(33, 7, dtype=torch.float32, seed=1)}

@@ -7,8 +7,8 @@ import torch
 from support.files import differences, module_for, weights, write
 
 from warmload import WarmCache, load_into
-from warmload.checkpoint.identity import FileIdentity
-from warmload.loading.plan import SPAN_BYTES
+from warmload.system.identity import FileIdentity
+from warmload.transfer.spans import SPAN_BYTES
 
 SIZE = 64 * 64 * 2
 LARGE = 6 * 1200 * 2048 * 2

@@ -12,9 +12,9 @@ from support.faults import MEMORY_ERRORS, STAGES, STAGES_THAT_READ, injecting, r
 from support.files import differences, module_for, weights, write
 
 from warmload import CheckpointError, WarmCache, load_file, load_into
-from warmload.checkpoint import stalls
-from warmload.loading import buffers, files
-from warmload.loading.probes import FileProbes
+from warmload.system import files, stalls
+from warmload.transfer import buffers
+from warmload.transfer.probes import FileProbes
 
 OLD, NEW = (weights(seed, count=4, shape=(1000, 2048)) for seed in (1, 2))
 

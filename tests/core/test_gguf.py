@@ -9,8 +9,8 @@ import torch
 from support.files import gguf_text, write_gguf
 
 from warmload import CheckpointError
-from warmload.checkpoint.gguf import MAX_ITEMS, MAX_NESTING, read_gguf_header
-from warmload.checkpoint.identity import FileIdentity
+from warmload.formats.gguf import MAX_ITEMS, MAX_NESTING, read_gguf_header
+from warmload.system.identity import FileIdentity
 
 TENSORS = {"bias": (0, (3,), b"b" * 12), "q4_k": (12, (2, 512), b"q" * 576), "kernel": (30, (2, 1, 3, 3), b"k" * 36)}
 KEYS = [

@@ -5,9 +5,9 @@ import pytest
 import torch
 from support.files import weights, write
 
-from warmload.checkpoint.identity import FileIdentity
-from warmload.load import Load
-from warmload.loading import hashing
+from warmload.loader import hashing
+from warmload.loader.load import Load
+from warmload.system.identity import FileIdentity
 from warmload.timing.recorder import Recorder
 
 

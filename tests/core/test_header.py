@@ -5,8 +5,8 @@ import safetensors.torch
 from support.files import CODES, noise, raw_bytes, write, write_raw
 
 from warmload import CheckpointError, load_file
-from warmload.checkpoint.header import read_header
-from warmload.checkpoint.identity import FileIdentity
+from warmload.formats.header import read_header
+from warmload.system.identity import FileIdentity
 
 
 def entry(dtype="F32", shape=(1,), offsets=(0, 4)):

@@ -15,15 +15,15 @@ from support.faults import injecting
 from support.files import differences, module_for, weights, write, write_shards
 
 from warmload import CheckpointError, Staging, WarmCache, load_into
-from warmload.catalog import folder
-from warmload.catalog.facts import KnownFacts
-from warmload.checkpoint import index
-from warmload.checkpoint.identity import FileIdentity
-from warmload.checkpoint.shards import find_model
-from warmload.checkpoint.writing import encode_header
-from warmload.staging import copy as copy_module
-from warmload.staging.copy import read_copy, version_of
-from warmload.storage import kinds, marks
+from warmload.formats import index
+from warmload.formats.shards import find_model
+from warmload.formats.writing import encode_header
+from warmload.manager.catalog import folder
+from warmload.manager.catalog.facts import KnownFacts
+from warmload.store.staged import copy as copy_module
+from warmload.store.staged.copy import read_copy, version_of
+from warmload.system import drives, marks
+from warmload.system.identity import FileIdentity
 
 pytestmark = pytest.mark.usefixtures("slow_drive")
 not_on_windows = pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege on Windows")
@@ -137,8 +137,8 @@ def test_what_goes_into_a_stamp_stays_as_it_was_stored():
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no table of mounts")
 def test_which_mounts_keep_their_inodes(monkeypatch):
     types = {"/": "ext4", "/a": "nfs4", "/a/b": "xfs", "/c": "fuse.mergerfs", "/d": "exfat", "/e": "9p"}
-    monkeypatch.setattr(kinds, "_mounts", lambda: [(folder, kind, "") for folder, kind in types.items()])
-    assert [each for each in ("/ab", "/a", "/a/b", "/c", "/d", "/e") if kinds.keeps_inodes(f"{each}/x")] == [
+    monkeypatch.setattr(drives, "_mounts", lambda: [(folder, kind, "") for folder, kind in types.items()])
+    assert [each for each in ("/ab", "/a", "/a/b", "/c", "/d", "/e") if drives.keeps_inodes(f"{each}/x")] == [
         "/ab",
         "/a/b",
     ]

@@ -10,7 +10,7 @@ from support.files import CODES, FLOATS, differences, module_for, noise, weights
 from torch import nn
 
 from warmload import CheckpointError, WarmCache, load_file, load_into
-from warmload.loading.plan import SPAN_BYTES
+from warmload.transfer.spans import SPAN_BYTES
 
 
 def random_tensors(chance):

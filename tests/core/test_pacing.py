@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from warmload.loading.pacing import DIRECT, FEW, MANY, Pacer
-from warmload.loading.plan import SPAN_BYTES
+from warmload.transfer.pacing import DIRECT, FEW, MANY, Pacer
+from warmload.transfer.spans import SPAN_BYTES
 
 
 @dataclass

@@ -8,11 +8,11 @@ from support.files import differences, weights, write
 from support.standalone import standalone
 from support.waiting import wait_until
 
-from warmload.cache import prefetch
-from warmload.cache.prefetch import Purpose
-from warmload.cache.system import SystemMemory
-from warmload.loading.plan import SPAN_BYTES
-from warmload.loading.probes import FileProbes
+from warmload.loader import prefetch
+from warmload.loader.prefetch import Purpose
+from warmload.system.memory import SystemMemory
+from warmload.transfer.probes import FileProbes
+from warmload.transfer.spans import SPAN_BYTES
 
 A, B, C = (f"{name}.safetensors" for name in "abc")
 SIZE = 12 * 1200 * 2048 * 2

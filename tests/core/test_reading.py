@@ -13,13 +13,14 @@ import torch
 from support.files import differences, module_for, noise, weights, write
 
 from warmload import CheckpointError, WarmCache, load_file, load_into
-from warmload.loading import files, plan, sources
-from warmload.loading.devices import make_writer
-from warmload.loading.pacing import FEW, Pacer
-from warmload.loading.plan import BUFFER_BYTES, SPAN_BYTES, pack, plan_spans
-from warmload.loading.stream import Stream
-from warmload.loading.threads import cast_on_this_thread_only
-from warmload.loading.transfer import Transfer
+from warmload.system import files
+from warmload.transfer import sources, spans
+from warmload.transfer.devices import make_writer
+from warmload.transfer.pacing import FEW, Pacer
+from warmload.transfer.spans import BUFFER_BYTES, SPAN_BYTES, pack, plan_spans
+from warmload.transfer.stream import Stream
+from warmload.transfer.threads import cast_on_this_thread_only
+from warmload.transfer.transfer import Transfer
 
 
 def force_pace(monkeypatch, depth, direct=False):
@@ -201,7 +202,7 @@ def test_a_pace_that_changes_at_every_read_loses_nothing(tmp_path, monkeypatch, 
             self.direct, self.fast_and_buffered = chance.choice([(False, False), (True, False), (False, True)])
 
     monkeypatch.setattr(sources, "Pacer", Restless)
-    monkeypatch.setattr(plan, "SPAN_BYTES", 8192)
+    monkeypatch.setattr(spans, "SPAN_BYTES", 8192)
     tensors = weights(count=40, shape=(30_001,))
     assert differences(load_file(write(tmp_path / "a.safetensors", tensors, misalign=1)), tensors) == []
 
@@ -225,6 +226,6 @@ def test_a_span_is_cast_into_views_and_touches_nothing_beside_them(tmp_path, mis
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_a_destination_that_is_too_small_is_not_overrun(dtype):
     stored, memory = {"a": noise(8)}, torch.ones(10, dtype=dtype)
-    spans = plan_spans(plan.header_for(stored).tensors.values())
+    spans = plan_spans(spans.header_for(stored).tensors.values())
     Stream(sources.TensorSource(stored), spans, Transfer({"a": memory[:4]}, make_writer)).run()
     assert memory.tolist() == [*stored["a"][:4].tolist(), *[1] * 6]

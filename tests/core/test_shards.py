@@ -6,9 +6,9 @@ import torch
 from support.files import differences, module_for, noise, replace_with_older, weights, write, write_shards
 
 from warmload import CheckpointError, WarmCache, load_file, load_into
-from warmload.checkpoint.identity import SHARD_STRIDE
-from warmload.checkpoint.shards import find_model
-from warmload.loading import probes, sources
+from warmload.formats.shards import find_model
+from warmload.system.identity import SHARD_STRIDE
+from warmload.transfer import probes, sources
 
 SMALL = {"a": noise(3, 5), "b": noise(7, dtype=torch.int64), "c": noise(0), "d": noise(dtype=torch.float32)}
 

@@ -18,14 +18,16 @@ from support.killing import kill_when_it_hangs
 from support.waiting import wait_until
 
 from warmload import CheckpointError, Staging, WarmCache, load_file, load_into
-from warmload.checkpoint import stalls
-from warmload.checkpoint.identity import FileIdentity
-from warmload.load import Load
-from warmload.staging import draft, folder, job, options
-from warmload.staging import staging as staging_module
-from warmload.staging.checksums import MODULUS, word_sum
-from warmload.staging.copy import read_copy
-from warmload.staging.options import parse_staging
+from warmload.loader import stage_job
+from warmload.loader import staging as staging_module
+from warmload.loader.load import Load
+from warmload.manager import staging_options
+from warmload.manager.staging_options import parse_staging
+from warmload.store.staged import draft, folder
+from warmload.store.staged.checksums import MODULUS, word_sum
+from warmload.store.staged.copy import read_copy
+from warmload.system import stalls
+from warmload.system.identity import FileIdentity
 from warmload.timing.recorder import Recorder
 
 pytestmark = pytest.mark.usefixtures("slow_drive")
@@ -76,8 +78,8 @@ def test_the_copy_has_only_what_was_loaded_and_the_sources_true_hash(path, fast,
 
 def test_a_later_load_does_not_open_the_original(path, fast, monkeypatch):
     load(path, fast)
-    monkeypatch.delattr("warmload.supply.header_of")
-    monkeypatch.delattr("warmload.supply.read_original")
+    monkeypatch.delattr("warmload.loader.supply.header_of")
+    monkeypatch.delattr("warmload.loader.supply.read_original")
     report = load(path, fast)
     assert (report.source, report.bytes_read) == ("staged", HALF_BYTES)
     assert load(path, fast, tensors={"w2": TENSORS["w2"]}).source == "staged"
@@ -185,7 +187,7 @@ def test_a_need_for_another_precision_or_more_tensors_gives_a_copy_that_serves_b
 
 def test_a_stalled_folder_does_not_hold_up_the_load_and_the_rest_is_read_afterwards(path, fast, monkeypatch):
     may_write, write_all = threading.Event(), draft.write_all
-    monkeypatch.setattr(job, "_BACKLOG_PARCELS", 1)
+    monkeypatch.setattr(stage_job, "_BACKLOG_PARCELS", 1)
     monkeypatch.setattr(draft, "write_all", lambda *args: may_write.wait(60) and write_all(*args))
     load_into(module_for(TENSORS, torch.float16), path, staging=(staging := Staging(fast, 10**9)))
     assert not copies(fast)
@@ -361,7 +363,8 @@ def test_sharers_of_a_folder_keep_to_the_limit_together(tmp_path, path, fast):
 def test_a_killed_writer_leaves_nothing_that_is_trusted(path, fast, step):
     code = f"""
 import warmload
-from warmload.staging import draft, folder, staging
+from warmload.loader import staging
+from warmload.store.staged import draft, folder
 staging.Staging._is_worthwhile, folder.FREE_BYTES_LEFT, {step} = lambda *args: True, 0, hang
 warmload.load_file(sys.argv[1], staging=warmload.Staging(sys.argv[2], 10**9))
 """
@@ -395,7 +398,7 @@ def test_a_link_on_a_sleeping_drive_is_followed_once_the_drive_answers(tmp_path,
     def real_path(path):
         return has_woken.wait(60) and inside.parent if path == models else path
 
-    monkeypatch.setattr(options, "real_path", real_path)
+    monkeypatch.setattr(staging_options, "real_path", real_path)
     monkeypatch.setattr(stalls, "_BRIEF_SECONDS", 0)
     assert parse_staging(inside, 5, [models])[0] == inside
     has_woken.set()

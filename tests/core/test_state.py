@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from support.standalone import join_our_threads
 
-from warmload.catalog.facts import Facts, KnownFacts
-from warmload.catalog.folder import Found
-from warmload.checkpoint.damage import KnownDamage
+from warmload.common.state import state_folder_for
+from warmload.formats.damage import KnownDamage
+from warmload.manager.catalog.facts import Facts, KnownFacts
+from warmload.manager.catalog.folder import Found
 from warmload.manager.pins import Pins
-from warmload.state import state_folder_for
 from warmload.timing import history
 from warmload.timing.history import KEPT_LOADS, History
 from warmload.timing.log import LoadLog

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from support.files import weights, write
 
-from warmload.cache.swapping import measure_swapping
-from warmload.storage import kinds, speed
-from warmload.storage.kinds import HARD_DISK, NETWORK, UNKNOWN, WSL, Storage, storage_of
+from warmload.system import drives, speed
+from warmload.system.drives import HARD_DISK, NETWORK, UNKNOWN, WSL, Storage, storage_of
+from warmload.system.swapping import measure_swapping
 
 MOUNTS = r"""overlay / overlay rw 0 0
 C:\134 /mnt/c 9p rw,noatime,aname=drvfs;path=C:\;uid=1000 0 0
@@ -31,14 +31,14 @@ pool /workspace/pool fuse.mergerfs rw 0 0
     ],
 )
 def test_mounts_are_named_by_kind_and_never_by_server(monkeypatch, path, kind, words):
-    monkeypatch.setattr(kinds, "_mounts", lambda: kinds.parse_mounts(MOUNTS))
+    monkeypatch.setattr(drives, "_mounts", lambda: drives.parse_mounts(MOUNTS))
     assert storage_of(Path(path)) == Storage(kind, words, sends_events=words == "a local drive")
 
 
 @pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 def test_windows_tells_shares_from_drives(tmp_path, monkeypatch):
     assert storage_of(tmp_path).sends_events
-    monkeypatch.setattr(kinds.os.path, "realpath", str)  # It would ask the network.
+    monkeypatch.setattr(drives.os.path, "realpath", str)  # It would ask the network.
     assert storage_of(Path(r"\\nas\models\a")).kind == storage_of(Path(r"\\?\UNC\nas\models\a")).kind == NETWORK
     assert storage_of(Path(r"\\wsl.localhost\Ubuntu\a")).kind == storage_of(Path(r"\\?\UNC\wsl$\a\b")).kind == WSL
     for local in (rf"\\?\{tmp_path}", rf"\\.\{tmp_path}", r"\\?\Volume{00000000-0000-0000-0000-000000000001}\a"):
@@ -47,7 +47,7 @@ def test_windows_tells_shares_from_drives(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 def test_windows_asks_the_volume_that_is_mounted_in_a_folder(tmp_path, monkeypatch):
-    from warmload.storage import windows
+    from warmload.system import windows
 
     def answering(answers):
         return lambda question, buffer, length: setattr(buffer, "value", answers[question]) or 1
@@ -59,7 +59,7 @@ def test_windows_asks_the_volume_that_is_mounted_in_a_folder(tmp_path, monkeypat
 
 
 def test_a_mount_may_have_any_name():
-    assert kinds.parse_mounts("usb /media/a\u2028b\r vfat rw 0 0\n") == [("/media/a\u2028b\r", "vfat", "rw")]
+    assert drives.parse_mounts("usb /media/a\u2028b\r vfat rw 0 0\n") == [("/media/a\u2028b\r", "vfat", "rw")]
 
 
 def test_a_drive_that_cannot_resolve_paths_is_still_named(tmp_path, monkeypatch):
@@ -67,7 +67,7 @@ def test_a_drive_that_cannot_resolve_paths_is_still_named(tmp_path, monkeypatch)
         raise OSError("[WinError 1005] The volume does not contain a recognized file system")
 
     with monkeypatch.context() as patch:
-        patch.setattr(kinds.os.path, "realpath", refuse)
+        patch.setattr(drives.os.path, "realpath", refuse)
         assert storage_of(tmp_path).sends_events
 
 

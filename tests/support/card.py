@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from warmload.loading import cuda, devices
+from warmload.transfer import cuda, devices
 
 DEVICE = torch.device("lazy", 0)
 FAILS_IN_INFERENCE_MODE = torch.__version__ < "2.3"

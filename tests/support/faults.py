@@ -11,10 +11,11 @@ import psutil
 import torch
 
 from support.waiting import wait_until
-from warmload.cache.entry import Entry
-from warmload.checkpoint import header, integrity, stalls
-from warmload.loading import buffers, sources, transfer
-from warmload.storage.kinds import NETWORK, Storage
+from warmload.formats import header, integrity
+from warmload.store.entry import Entry
+from warmload.system import stalls
+from warmload.system.drives import NETWORK, Storage
+from warmload.transfer import buffers, sources, transfer
 
 STAGES = {  # The function, and which of its calls.
     "header": (header, "_read_text", 1),

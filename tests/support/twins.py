@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from warmload.storage import marks
+from warmload.system import marks
 
 DATE_NS = 1_700_000_000 * 10**9
 

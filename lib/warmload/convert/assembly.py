@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..checkpoint.header import StoredTensor
-from ..loading.devices import make_writer
-from ..loading.plan import plan_spans
-from ..loading.sources import FileSource
-from ..loading.stream import Stream
-from ..loading.transfer import Transfer
-from ..units import MIB
+from ..common.units import MIB
+from ..formats.header import StoredTensor
+from ..transfer.devices import make_writer
+from ..transfer.sources import FileSource
+from ..transfer.spans import plan_spans
+from ..transfer.stream import Stream
+from ..transfer.transfer import Transfer
 from .ranges import finite_peak_of, is_in_range, peak_of
 from .recipe import Recipe
 from .source import Slice, Whole

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ..checkpoint.errors import CheckpointError, explaining_os_errors
-from ..loading.files import write_all
+from ..common.errors import CheckpointError, explaining_os_errors
+from ..system.files import write_all
 from .output import new_file
 
 _VAE_ENDINGS = (".vae.ckpt", ".vae.pt", ".vae.safetensors")

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import psutil
 
-from ..checkpoint.errors import CheckpointError
-from ..checkpoint.foreign import is_safetensors
-from ..units import format_bytes
+from ..common.errors import CheckpointError
+from ..common.units import format_bytes
+from ..formats.foreign import is_safetensors
 
 UNFINISHED = re.compile(r"warmload-(?P<machine>[0-9a-f]{8})-(?P<process>\d{1,9})-[0-9a-f]{8}\.unfinished")
 _MACHINE = f"{zlib.crc32(platform.node().encode()):08x}"  # A process id means nothing to another machine or container.

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.bounded_json import BeyondLimitsError, parse_json
-from ..checkpoint.contents import UNET_PREFIX
-from ..checkpoint.dtypes import is_castable
-from ..checkpoint.errors import CheckpointError
+from ..common.errors import CheckpointError
+from ..formats.bounded_json import BeyondLimitsError, parse_json
+from ..formats.contents import UNET_PREFIX
+from ..formats.dtypes import is_castable
 from .source import Source, Whole, is_about_quantisation
 
 _MARKER = "scaled_fp8"  # Its dtype tells ComfyUI and Neo which kind of fp8 the weights have.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..units import MIB
+from ..common.units import MIB
 
 
 def is_in_range(peak: float, dtype: torch.dtype) -> bool:

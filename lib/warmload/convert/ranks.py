@@ -5,8 +5,8 @@ No file records the number of ranks or a tensor's whole shape, so a missing last
 
 from collections.abc import Sequence
 
-from ..checkpoint.errors import CheckpointError, IncompleteError
-from ..checkpoint.index import RANK_FILE
+from ..common.errors import CheckpointError, IncompleteError
+from ..formats.index import RANK_FILE
 
 ONE_SAVE = "The folder must hold all the files of one save, and no others."
 

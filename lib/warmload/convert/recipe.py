@@ -6,12 +6,12 @@ from functools import cached_property
 
 import torch
 
-from ..checkpoint.contents import CHECKPOINT, identify, used_names
-from ..checkpoint.dtypes import is_castable
-from ..checkpoint.errors import CheckpointError, quoted
-from ..checkpoint.header import StoredTensor
-from ..checkpoint.writing import encode_header
-from ..loading.plan import pack
+from ..common.errors import CheckpointError, quoted
+from ..formats.contents import CHECKPOINT, identify, used_names
+from ..formats.dtypes import is_castable
+from ..formats.header import StoredTensor
+from ..formats.writing import encode_header
+from ..transfer.spans import pack
 from .companions import draws_with_ema
 from .quantised import quantised_tensors
 from .source import Source, Whole

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from ..checkpoint.identity import SHARD_STRIDE
-from ..loading.files import write_all
-from ..loading.memory import allocate, as_memoryview
-from ..loading.sources import FileSource
+from ..system.files import write_all
+from ..system.identity import SHARD_STRIDE
+from ..system.raw import allocate, as_memoryview
+from ..transfer.sources import FileSource
 from .assembly import assemble, batches_of
 from .companions import FindVae, require_free_companions, vae_beside, write_companions
 from .output import new_file, require_room_for

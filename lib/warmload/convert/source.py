@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import torch
 
-from ..checkpoint.bounded_json import BeyondLimitsError, parse_json
-from ..checkpoint.errors import CheckpointError, explaining_os_errors, quoted
-from ..checkpoint.foreign import is_safetensors
-from ..checkpoint.header import Header, StoredTensor
-from ..checkpoint.identity import SHARD_STRIDE, FileIdentity, PathLike
-from ..checkpoint.index import RANK_FILE, is_index, is_one_of_several_shards
-from ..checkpoint.shards import find_model, header_of, headers_of_shards, joined
+from ..common.errors import CheckpointError, explaining_os_errors, quoted
+from ..formats.bounded_json import BeyondLimitsError, parse_json
+from ..formats.foreign import is_safetensors
+from ..formats.header import Header, StoredTensor
+from ..formats.index import RANK_FILE, is_index, is_one_of_several_shards
+from ..formats.shards import find_model, header_of, headers_of_shards, joined
+from ..system.identity import SHARD_STRIDE, FileIdentity, PathLike
 from .ranks import ONE_SAVE, absent_file, doubt_about
 
 _OFFSETS_KEY = "DCP_SHARDING_INFO"  # In the metadata that torch.distributed.checkpoint writes.

@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from huggingface_hub import constants
 
-from ..console import say
+from ..common.console import say
 
 
 class HubCache:

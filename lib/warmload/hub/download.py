@@ -16,8 +16,8 @@ from huggingface_hub import constants, get_hf_file_metadata, get_session, hf_hub
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
 from huggingface_hub.utils.sha import sha_fileobj
 
-from ..checkpoint.errors import CheckpointError
-from ..units import KIB
+from ..common.errors import CheckpointError
+from ..common.units import KIB
 from .cache import HubCache
 from .names import HubName
 from .retries import InterruptedTransferError, persistently

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, ModelInfo, constants
 
-from ..checkpoint.errors import CheckpointError
-from ..checkpoint.identity import FileIdentity
-from ..checkpoint.index import RANK_FILE, is_index, shards_in
-from ..checkpoint.shards import USUAL_NAMES, choose_model, is_parsed_by_us
+from ..common.errors import CheckpointError
+from ..formats.index import RANK_FILE, is_index, shards_in
+from ..formats.shards import USUAL_NAMES, choose_model, is_parsed_by_us
+from ..system.identity import FileIdentity
 from .cache import HubCache
 from .download import Download
 from .names import HubName, is_plain

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from ..checkpoint.errors import CheckpointError
-from ..checkpoint.identity import PathLike
+from ..common.errors import CheckpointError
+from ..system.identity import PathLike
 
 _SCHEME = re.compile(r"hf:[/\\]+")  # A Path object has made one slash of the two, and on Windows a backslash.
 _PART = r"\w(?:[\w.-]*\w)?"

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
-from ..checkpoint.errors import CheckpointError
-from ..console import say
+from ..common.console import say
+from ..common.errors import CheckpointError
 from .names import HubName
 
 Result = TypeVar("Result")

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from ..catalog.catalog import Model
-from ..checkpoint.identity import FileIdentity
 from ..convert.companions import vae_beside
-from ..loading.hashing import HashJob
+from ..loader.hashing import HashJob
+from ..system.identity import FileIdentity
+from .catalog.catalog import Model
 
 
 class Host(ABC):

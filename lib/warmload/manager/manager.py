@@ -4,15 +4,15 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..cache.prefetch import Purpose
-from ..catalog.catalog import Catalog, Model
-from ..catalog.folder import largest_file
-from ..checkpoint.damage import KNOWN_DAMAGE
-from ..checkpoint.errors import CheckpointError
-from ..checkpoint.foreign import is_gguf
-from ..loading.devices import known_routes
-from ..storage.speed import DiskSpeed, measure_disk
+from ..common.errors import CheckpointError
+from ..formats.damage import KNOWN_DAMAGE
+from ..formats.foreign import is_gguf
+from ..loader.prefetch import Purpose
+from ..system.speed import DiskSpeed, measure_disk
 from ..timing.history import History
+from ..transfer.devices import known_routes
+from .catalog.catalog import Catalog, Model
+from .catalog.folder import largest_file
 from .errors import RefusedError, UnknownNameError
 from .host import Host
 from .optimiser import Optimiser

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 import torch
 
-from ..catalog.catalog import Model
-from ..checkpoint.errors import CheckpointError, ReadStoppedError
-from ..checkpoint.shards import is_parsed_by_us, merged_stem
-from ..console import say
+from ..common.console import say
+from ..common.errors import CheckpointError, ReadStoppedError
+from ..common.units import format_bytes
 from ..convert.companions import companion_in_the_way, draws_with_ema
 from ..convert.output import require_room_for
 from ..convert.recipe import Recipe, plan_conversion
 from ..convert.run import convert
 from ..convert.source import open_source
+from ..formats.shards import is_parsed_by_us, merged_stem
 from ..timing.log import explain
 from ..timing.recorder import Recorder
-from ..units import format_bytes
+from .catalog.catalog import Model
 from .errors import RefusedError
 from .host import Host
 from .service import Service

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ..state import StateFile
+from ..common.state import StateFile
 
 FORMAT_VERSION = 1
 

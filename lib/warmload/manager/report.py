@@ -10,14 +10,14 @@ from pathlib import Path
 import torch
 
 from .. import __version__
-from ..cache.system import measure_memory
-from ..console import printable
-from ..loading.devices import known_routes
-from ..loading.threads import CORES
+from ..common.console import printable
+from ..common.units import format_bytes, format_seconds, format_speed
+from ..system.memory import measure_memory
 from ..timing.history import hit_rate
 from ..timing.report import ORIGINS, LoadReport
 from ..timing.verdicts import verdicts_on
-from ..units import format_bytes, format_seconds, format_speed
+from ..transfer.devices import known_routes
+from ..transfer.threads import CORES
 from .manager import Manager
 
 REPORTED_LOADS = 8

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..catalog.catalog import Model
-from ..checkpoint.shards import is_parsed_by_us
+from ..formats.shards import is_parsed_by_us
+from .catalog.catalog import Model
 from .host import Host
 from .optimiser import conversion_for
 from .service import Service

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..cache.budget import cache_budget, explain_budget
-from ..cache.entry import Wanted
-from ..cache.prefetch import Prefetcher
-from ..cache.system import measure_memory
-from ..cache.warm import WarmCache
-from ..checkpoint.identity import FileIdentity
-from ..load import Load
-from ..staging.staging import Staging
-from ..supply import Reader
+from ..loader.load import Load
+from ..loader.prefetch import Prefetcher
+from ..loader.staging import Staging
+from ..loader.supply import Reader
+from ..store.budget import cache_budget, explain_budget
+from ..store.entry import Wanted
+from ..store.ram import WarmCache
+from ..system.identity import FileIdentity
+from ..system.memory import measure_memory
 from ..timing.log import LoadLog
 from ..timing.recorder import Progress, Recorder
 

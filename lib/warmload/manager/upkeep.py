@@ -4,12 +4,12 @@ import threading
 import time
 from contextlib import suppress
 
-from ..catalog.catalog import Catalog, Model
-from ..checkpoint.errors import CheckpointError
-from ..checkpoint.shards import find_model
-from ..checkpoint.stalls import if_prompt
-from ..console import say
+from ..common.console import say
+from ..common.errors import CheckpointError
+from ..formats.shards import find_model
+from ..system.stalls import if_prompt
 from ..timing.log import explain
+from .catalog.catalog import Catalog, Model
 from .host import Host
 from .service import Service
 from .warming import Warming

@@ -4,17 +4,17 @@ from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
-from ..cache.eviction import Claim
-from ..cache.prefetch import Job, Purpose
-from ..cache.system import measure_memory
-from ..catalog.catalog import Catalog, Model
-from ..checkpoint.contents import identify, refuse_add_ons, used_names
-from ..checkpoint.identity import FileIdentity
-from ..checkpoint.shards import find_model, is_parsed_by_us
-from ..loading.hashing import HashJob
-from ..reading import read_ahead
+from ..common.units import format_bytes
+from ..formats.contents import identify, refuse_add_ons, used_names
+from ..formats.shards import find_model, is_parsed_by_us
+from ..loader.hashing import HashJob
+from ..loader.prefetch import Job, Purpose
+from ..loader.reading import read_ahead
+from ..store.eviction import Claim
+from ..system.identity import FileIdentity
+from ..system.memory import measure_memory
 from ..timing.recorder import Recorder
-from ..units import format_bytes
+from .catalog.catalog import Catalog, Model
 from .errors import RefusedError
 from .host import Host
 from .pins import Pins

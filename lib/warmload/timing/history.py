@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..state import StateFile
+from ..common.state import StateFile
 from .report import Evidence, LoadReport, Phase
 
 FORMAT_VERSION = 1

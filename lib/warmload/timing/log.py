@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from ..cache.swapping import measure_swapping
-from ..checkpoint.errors import CheckpointError, is_out_of_memory
-from ..console import say
+from ..common.console import say
+from ..common.errors import CheckpointError, is_out_of_memory
+from ..system.swapping import measure_swapping
 from .history import History, merged
 from .recorder import Progress, Recorder
 from .report import LoadReport

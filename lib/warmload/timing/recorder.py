@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..checkpoint.dtypes import describe_precision
-from ..units import format_bytes, format_seconds, format_speed
+from ..common.units import format_bytes, format_seconds, format_speed
+from ..formats.dtypes import describe_precision
 from .activity import Activity
 from .report import OWN, Evidence, LoadReport, Phase
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..units import format_bytes, format_seconds, format_speed
+from ..common.units import format_bytes, format_seconds, format_speed
 
 # The kinds of phase.
 READ = "read"

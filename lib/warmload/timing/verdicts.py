@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..storage import kinds
-from ..units import MIB, format_bytes, format_seconds, format_speed
+from ..common.units import MIB, format_bytes, format_seconds, format_speed
+from ..system import drives
 from .report import BUILD, COPY, EXTENSION, HASH, HOST, ORIGINS, READ, LoadReport
 
 _WORTH_SECONDS = 0.2
@@ -18,8 +18,8 @@ _RAM_SPEED = 5e9
 _SWAP_SPEED = 300e6
 
 _MOVES = {
-    kinds.WSL: "Move the models to the file system of the side that runs the web UI",
-    kinds.NETWORK: "Copy the models that you use most to a local NVMe drive",
+    drives.WSL: "Move the models to the file system of the side that runs the web UI",
+    drives.NETWORK: "Copy the models that you use most to a local NVMe drive",
 }
 
 
@@ -83,7 +83,7 @@ def _reading(report: LoadReport) -> Iterator[Verdict]:
         speed = format_speed(evidence.read_bytes, evidence.read_seconds)
         what = "staged copy" if report.source == "staged" else "file"
         finding = f"The disk took {_share(seconds, report)}: the {what} is on {evidence.storage}, which gave {speed}."
-        if seconds > 2 * nbytes / _NVME_SPEED and evidence.storage_kind != kinds.SSD:
+        if seconds > 2 * nbytes / _NVME_SPEED and evidence.storage_kind != drives.SSD:
             yield Verdict("disk", finding, _slow_disk_remedy(report), seconds - nbytes / _NVME_SPEED)
         else:
             remedy = "Pin the model or preload it, so that it comes from RAM."

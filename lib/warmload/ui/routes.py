@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from ..catalog.catalog import Model
+from ..manager.catalog.catalog import Model
 from ..manager.errors import RefusedError, UnknownNameError
 from ..manager.manager import Manager
 from ..manager.report import report_of

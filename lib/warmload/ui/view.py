@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..cache.prefetch import Purpose
+from ..loader.prefetch import Purpose
 from ..manager.manager import Manager
 from ..manager.rows import ORDERS, Row, arranged
 from ..timing.history import KEPT_LOADS

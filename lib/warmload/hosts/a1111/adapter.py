@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from modules import devices, hashes, processing, sd_models, sd_models_config, sd_vae, shared, timer
 
-from ...checkpoint.errors import CheckpointError
-from ...checkpoint.identity import FileIdentity
-from ...checkpoint.stalls import if_prompt
-from ...console import say
-from ...pressure import retrying_with_room
+from ...common.console import say
+from ...common.errors import CheckpointError
+from ...loader.retry import retrying_with_room
+from ...system.identity import FileIdentity
+from ...system.stalls import if_prompt
 from ...timing.log import explain
 from ..patches import Function, Wrapper
 from ..webui import settings, web

@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ...checkpoint.identity import FileIdentity
-from ...loading.slots import Slot, slots_of
+from ...system.identity import FileIdentity
+from ...transfer.slots import Slot, slots_of
 from ..webui.structure import Structure
 
 _SMALL_ELEMENTS = 1 << 16  # Schedules, norms and position ids. Larger tensors are built uninitialised.

@@ -6,8 +6,8 @@ from typing import Any
 
 from modules import sd_models_config, sd_vae
 
-from ...checkpoint.contents import CHECKPOINT, UNET_PREFIX, UNKNOWN, Contents, refuse_add_ons
-from ...checkpoint.errors import CheckpointError
+from ...common.errors import CheckpointError
+from ...formats.contents import CHECKPOINT, UNET_PREFIX, UNKNOWN, Contents, refuse_add_ons
 
 
 def require_checkpoint(info: Any, contents: Contents) -> None:

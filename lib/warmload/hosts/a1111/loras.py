@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from ...checkpoint.contents import part_of
+from ...formats.contents import part_of
 
 
 def remove_loras(model: nn.Module, parts: Collection[str]) -> None:

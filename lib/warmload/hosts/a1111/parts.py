@@ -8,8 +8,8 @@ from typing import Any
 
 from modules import sd_vae, shared
 
-from ...checkpoint.contents import TEXT_ENCODER, part_of
-from ...checkpoint.errors import CheckpointError
+from ...common.errors import CheckpointError
+from ...formats.contents import TEXT_ENCODER, part_of
 
 VAE = "VAE"
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from modules import devices, sd_models, shared
 
-from ...loading.slots import Slot
+from ...transfer.slots import Slot
 
 
 def loading_dtype(slot: Slot) -> torch.dtype:

@@ -4,7 +4,7 @@ from typing import Any
 
 from modules import sd_models, shared
 
-from ...pressure import release_frames
+from ...loader.retry import release_frames
 from ..patches import Function
 from ..webui import settings
 from .blueprint import BLUEPRINTS

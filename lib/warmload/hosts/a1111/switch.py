@@ -14,13 +14,13 @@ import torch
 from modules import devices, sd_models, sd_models_config, shared
 from torch import Tensor
 
-from ...checkpoint.contents import EMA_PREFIX, TEXT_ENCODER, Contents, identify, part_of
-from ...checkpoint.identity import FileIdentity
-from ...load import Load
-from ...loading.slots import Slot, misfits, require_fit, slots_of
+from ...formats.contents import EMA_PREFIX, TEXT_ENCODER, Contents, identify, part_of
+from ...loader.load import Load
 from ...manager.service import Service
+from ...system.identity import FileIdentity
 from ...timing.recorder import Recorder
 from ...timing.report import HASH, HOST
+from ...transfer.slots import Slot, misfits, require_fit, slots_of
 from ..patches import Function
 from ..webui import prediction
 from ..webui.hashes import Hashes

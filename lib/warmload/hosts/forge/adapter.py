@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from modules import processing, sd_models
 from torch import nn
 
-from ...checkpoint.foreign import is_safetensors
-from ...pressure import retrying_with_room
+from ...formats.foreign import is_safetensors
+from ...loader.retry import retrying_with_room
 from ...timing.report import BUILD
 from ..forks import blueprint as blueprints
 from ..forks import sharded

@@ -7,7 +7,7 @@ from typing import Any
 
 from modules import sd_models
 
-from ...cache.prefetch import Job, Purpose
+from ...loader.prefetch import Job, Purpose
 from ...manager.host import Host
 from ...manager.service import Service
 from ...timing.recorder import Recorder

@@ -11,8 +11,8 @@ from typing import Any
 
 from modules import shared
 
-from ...checkpoint.contents import CHECKPOINT, OPTIONAL_PARTS, TEXT_ENCODER, UNKNOWN, identify
-from ...checkpoint.errors import CheckpointError
+from ...common.errors import CheckpointError
+from ...formats.contents import CHECKPOINT, OPTIONAL_PARTS, TEXT_ENCODER, UNKNOWN, identify
 from ..forks.config import describe_config
 from ..forks.design import Design
 from ..forks.switch import Switch

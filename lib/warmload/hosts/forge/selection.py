@@ -8,7 +8,7 @@ from typing import Any
 import gradio as gr
 from modules import processing, scripts, sd_models, shared
 
-from ...checkpoint.errors import CheckpointError
+from ...common.errors import CheckpointError
 from ...manager.service import Service
 from ...timing.recorder import Recorder
 from ..forks.files import ModelFile

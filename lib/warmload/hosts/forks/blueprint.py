@@ -7,8 +7,8 @@ import torch
 from modules import processing, shared
 from torch import Tensor, nn
 
-from ...checkpoint.identity import FileIdentity
-from ...loading.slots import Slot, slots_of
+from ...system.identity import FileIdentity
+from ...transfer.slots import Slot, slots_of
 from ..webui.structure import Structure
 from .casts import BuiltDtypes
 from .design import Design, Part, Weight, is_unused

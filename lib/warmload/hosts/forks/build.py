@@ -9,10 +9,10 @@ from typing import Any
 from modules import shared
 from torch import nn
 
-from ...cache.system import measure_memory
+from ...common.units import GIB
+from ...system.memory import measure_memory
 from ...timing.log import explain
 from ...timing.report import BUILD, HOST
-from ...units import GIB
 from ..patches import Function, wrapped
 from . import blueprint as blueprints
 from .blueprint import Blueprint, NotReusableError

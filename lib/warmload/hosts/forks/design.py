@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...checkpoint.identity import FileIdentity
+from ...system.identity import FileIdentity
 from .placeholders import NeedsValuesError, Origin, Placeholder
 
 # Some files have these and some do not. No image depends on them.

@@ -8,17 +8,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ...cache.system import measure_memory
-from ...checkpoint.contents import Contents, identify, part_of, refuse_add_ons, used_names
-from ...checkpoint.errors import CheckpointError
-from ...checkpoint.foreign import is_gguf, is_safetensors
-from ...checkpoint.identity import FileIdentity
-from ...checkpoint.integrity import checked_header
-from ...checkpoint.packed import require_plausible
-from ...load import Load
-from ...loading.hashing import HashJob
+from ...common.errors import CheckpointError
+from ...formats.contents import Contents, identify, part_of, refuse_add_ons, used_names
+from ...formats.foreign import is_gguf, is_safetensors
+from ...formats.integrity import checked_header
+from ...formats.packed import require_plausible
+from ...loader.hashing import HashJob
+from ...loader.load import Load
+from ...loader.reading import read_ahead
 from ...manager.service import Service
-from ...reading import read_ahead
+from ...system.identity import FileIdentity
+from ...system.memory import measure_memory
 from ...timing.recorder import Recorder
 from ..webui.pickles import read_pickle
 from .sharded import identity_of

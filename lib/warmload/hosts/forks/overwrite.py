@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...loading.transfer import Portion
+from ...transfer.transfer import Portion
 from . import blueprint as blueprints
 from .blueprint import Blueprint
 from .files import ModelFile, set_budget

@@ -14,11 +14,11 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from ...checkpoint.errors import CheckpointError, is_out_of_memory
-from ...checkpoint.foreign import is_safetensors
-from ...checkpoint.header import read_header
-from ...checkpoint.identity import FileIdentity
-from ...checkpoint.packed import require_plausible
+from ...common.errors import CheckpointError, is_out_of_memory
+from ...formats.foreign import is_safetensors
+from ...formats.header import read_header
+from ...formats.packed import require_plausible
+from ...system.identity import FileIdentity
 from ..patches import Function
 from ..webui.seams import Seams
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ...loading.memory import flat_bytes
+from ...system.raw import flat_bytes
 from .design import Weight
 from .files import ModelFile
 

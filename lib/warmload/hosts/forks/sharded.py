@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ...api import load_file
-from ...checkpoint.identity import FileIdentity
-from ...checkpoint.index import is_index
-from ...checkpoint.shards import find_model, header_of, merged_stem
+from ...formats.index import is_index
+from ...formats.shards import find_model, header_of, merged_stem
+from ...system.identity import FileIdentity
 from ..patches import Function
 
 _ENDING = " (shards).safetensors"

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...checkpoint.contents import Contents
-from ...checkpoint.errors import CheckpointError, is_out_of_memory
-from ...checkpoint.identity import FileIdentity
+from ...common.errors import CheckpointError, is_out_of_memory
+from ...formats.contents import Contents
 from ...manager.service import Service
+from ...system.identity import FileIdentity
 from ...timing.log import explain
 from ...timing.recorder import Recorder
 from ..webui.hashes import Hashes

@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 import torch
 from modules import sd_models, sd_models_config, sd_vae, shared
 
-from ...checkpoint.contents import TEXT_ENCODER
-from ...checkpoint.foreign import is_safetensors
-from ...console import say
-from ...pressure import release_frames, retrying_with_room
+from ...common.console import say
+from ...formats.contents import TEXT_ENCODER
+from ...formats.foreign import is_safetensors
+from ...loader.retry import release_frames, retrying_with_room
 from ...timing.log import explain
 from ...timing.recorder import Recorder
 from ...timing.report import BUILD

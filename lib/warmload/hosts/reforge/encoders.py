@@ -14,7 +14,7 @@ from typing import Any
 from modules import shared
 from torch import Tensor
 
-from ...checkpoint.contents import TEXT_ENCODER, part_of
+from ...formats.contents import TEXT_ENCODER, part_of
 from ..forks.build import Build
 from ..forks.files import ModelFile
 from ..forks.switch import Switch

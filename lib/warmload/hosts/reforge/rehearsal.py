@@ -6,8 +6,8 @@ from typing import Any
 from modules import sd_models
 from torch import nn
 
-from ...checkpoint.contents import CHECKPOINT, TEXT_ENCODER, UNKNOWN
-from ...checkpoint.errors import CheckpointError
+from ...common.errors import CheckpointError
+from ...formats.contents import CHECKPOINT, TEXT_ENCODER, UNKNOWN
 from ..forks.blueprint import NotReusableError
 from ..forks.config import describe_config
 from ..forks.design import Design

@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...catalog.catalog import Model
-from ...checkpoint.contents import identify, refuse_add_ons, used_names
-from ...checkpoint.errors import CheckpointError
-from ...checkpoint.identity import FileIdentity
-from ...checkpoint.shards import find_model
+from ...common.errors import CheckpointError
+from ...formats.contents import identify, refuse_add_ons, used_names
+from ...formats.shards import find_model
+from ...loader.retry import retrying_with_room
+from ...manager.catalog.catalog import Model
 from ...manager.host import Host
 from ...manager.manager import Manager
 from ...manager.service import Service
-from ...pressure import retrying_with_room
+from ...system.identity import FileIdentity
 from ...timing.recorder import Recorder
 from ...timing.report import BUILD
 

@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 from modules import script_callbacks, scripts, sd_models, shared
 from torch import Tensor
 
-from ...cache.budget import parse_budget
-from ...checkpoint.stalls import PATIENCE
-from ...console import say
+from ...common.console import say
 from ...manager.service import Service
-from ...staging.options import parse_staging
+from ...manager.staging_options import parse_staging
+from ...store.budget import parse_budget
+from ...system.stalls import PATIENCE
 from ...timing.recorder import Progress, Recorder
 from ...timing.report import HASH
 from ..patches import Function, Patches, Wrapper

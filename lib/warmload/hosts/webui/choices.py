@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import FastAPI
 from modules import errors, sd_models, shared
 
-from ...checkpoint.errors import CheckpointError, quoted
+from ...common.errors import CheckpointError, quoted
 from ...timing.log import explain
 from ..patches import Function, Wrapper
 from . import clients, settings

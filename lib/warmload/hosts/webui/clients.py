@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import FastAPI, HTTPException
 from fastapi.routing import APIRoute
 
-from ...checkpoint.errors import CheckpointError
+from ...common.errors import CheckpointError
 from ...timing.log import explain
 from ..patches import Function
 from . import settings

@@ -7,7 +7,7 @@ from typing import Any
 
 from modules import sd_models, shared
 
-from ...cache.prefetch import Purpose
+from ...loader.prefetch import Purpose
 from ...manager.manager import Manager
 from ..patches import Function, Wrapper
 from . import settings

@@ -10,12 +10,12 @@ from typing import Any
 
 from modules import cache, hashes, sd_models, shared
 
-from ...checkpoint.damage import KNOWN_DAMAGE
-from ...checkpoint.errors import BrokenDownloadError, CheckpointError
-from ...checkpoint.identity import FileIdentity
-from ...checkpoint.stalls import if_prompt
-from ...console import say
-from ...loading.hashing import HashJob
+from ...common.console import say
+from ...common.errors import BrokenDownloadError, CheckpointError
+from ...formats.damage import KNOWN_DAMAGE
+from ...loader.hashing import HashJob
+from ...system.identity import FileIdentity
+from ...system.stalls import if_prompt
 from ..patches import Function
 
 STORE = "warmload-hashed-files-1"  # A section of the host's own cache. The number is the format's version.

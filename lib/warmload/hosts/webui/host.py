@@ -8,13 +8,13 @@ from pathlib import Path
 
 from modules import paths, sd_models, shared, shared_items
 
-from ...catalog.catalog import Model
-from ...checkpoint.identity import FileIdentity
-from ...loading.hashing import HashJob
+from ...common.state import STATE_FOLDER
+from ...loader.hashing import HashJob
+from ...manager.catalog.catalog import Model
 from ...manager.host import Host
 from ...manager.manager import Manager
 from ...manager.service import Service
-from ...state import STATE_FOLDER
+from ...system.identity import FileIdentity
 from . import settings
 from .foresight import Foresight
 from .hashes import Hashes

@@ -12,8 +12,8 @@ from typing import Any
 
 from modules import call_queue, sd_models, shared
 
-from ...catalog.catalog import Model
-from ...checkpoint.index import is_index
+from ...formats.index import is_index
+from ...manager.catalog.catalog import Model
 
 _TURN_SECONDS = 0.3
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...checkpoint.errors import CheckpointError, is_out_of_memory
-from ...checkpoint.packed import require_plausible
+from ...common.errors import CheckpointError, is_out_of_memory
+from ...formats.packed import require_plausible
 
 
 def read_pickle(path: Path, host_reader: Callable[[], Mapping[str, Any]]) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from modules import cache
 
-from ...checkpoint.identity import FileIdentity
+from ...system.identity import FileIdentity
 
 STORE = "warmload-v-prediction-2"  # A section of the host's own cache. The number is the format's version.
 _STORE_OF_FORMAT_1 = "warmload-v-prediction-1"

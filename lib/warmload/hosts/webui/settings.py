@@ -5,8 +5,8 @@ from typing import Any
 
 from modules import sd_models, shared
 
-from ...cache.budget import AUTOMATIC
-from ...staging.options import DEFAULT_LIMIT_GB
+from ...manager.staging_options import DEFAULT_LIMIT_GB
+from ...store.budget import AUTOMATIC
 
 ENABLED = "warmload_enabled"
 RAM_BUDGET = "warmload_ram_budget"

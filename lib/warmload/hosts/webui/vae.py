@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from modules import sd_vae
 from torch import Tensor
 
-from ...checkpoint.foreign import is_safetensors
-from ...checkpoint.identity import FileIdentity
-from ...load import Load
+from ...formats.foreign import is_safetensors
+from ...loader.load import Load
+from ...system.identity import FileIdentity
 from ...timing.recorder import Recorder
 
 _SOUND: set[FileIdentity] = set()

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from ...common.units import format_bytes, format_seconds, format_speed
 from ...timing.history import hit_rate
 from ...timing.recorder import Recorder
 from ...timing.report import LoadReport, Phase
 from ...timing.verdicts import Verdict, verdicts_on
-from ...units import format_bytes, format_seconds, format_speed
 from .markup import badge, button, moment, notice, quiet, text
 
 LOADS_A_PAGE = 8

@@ -1,10 +1,10 @@
 """The gauge of RAM, the watched folders, and the file that is being written."""
 
-from ...cache.warm import Holding
-from ...loading.devices import known_routes
+from ...common.units import format_bytes
 from ...manager.manager import Manager
 from ...manager.optimiser import Optimiser
-from ...units import format_bytes
+from ...store.ram import Holding
+from ...transfer.devices import known_routes
 from .loads import render_running
 from .markup import button, notice, quiet, text
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from ...common.units import format_bytes, format_seconds
 from ...manager.rows import ACTIVE, COLD, QUEUED, READING, STAGED, STAGING, Row
-from ...units import format_bytes, format_seconds
 from .markup import badge, button, moment, quiet, text
 
 ROWS_A_PAGE = 15

@@ -10,7 +10,7 @@ from modules import devices, shared
 from support.files import raw_bytes
 from torch import nn
 
-from warmload.loading.slots import slots_of
+from warmload.transfer.slots import slots_of
 
 UNET, VAE, CLIP = "model.diffusion_model.", "first_stage_model.", "cond_stage_model."
 WIDENING = "widening"  # In place of a strength: a patch that changes a shape, as IC-Light's does.

@@ -1,1 +1,0 @@
-"""Timing loads beside safetensors and the limits of the hardware."""

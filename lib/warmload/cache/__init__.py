@@ -1,1 +1,0 @@
-"""Keeping weights in RAM between loads."""

@@ -1,1 +1,0 @@
-"""What a checkpoint file is, and what is wrong with it."""

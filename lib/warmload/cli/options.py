@@ -1,0 +1,55 @@
+"""The options and the error that the commands share."""
+
+import argparse
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+
+from ..formats.dtypes import parse_dtype
+from ..hub.locate import local_path
+from ..hub.names import parse_hub_name
+from ..transfer.devices import default_device
+
+MODEL_HELP = "a safetensors file, an index of shards, its folder, or hf://owner/repo[@revision]/path"
+
+
+class CommandError(Exception):
+    """The command cannot go on. The text says why."""
+
+
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cpu or cuda:0 (default: the GPU, if there is one)")
+
+
+def add_dtype_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", type=_precision, help="fp16, bf16 or fp32 (default: as stored)")
+
+
+def models_folder(name: Path | None) -> Path | None:
+    """For a hub model, the folder in which the hub's cache has it."""
+    folder = Path(local_path(name)).parent if name is not None and parse_hub_name(name) else name
+    if folder is not None and not folder.is_dir():
+        raise CommandError(f"{folder} is not a folder.")
+    return folder
+
+
+def usable_device(name: str | None) -> torch.device:
+    if name is None:
+        if torch.version.cuda is None and shutil.which("nvidia-smi"):
+            print(
+                "warmload: This torch has no CUDA, so the GPU is not used. A web UI's Python has it.", file=sys.stderr
+            )
+        return default_device()
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each for some missing backend.
+        raise CommandError(f"The device {name} cannot be used: {str(error).splitlines()[0]}") from error
+
+
+def _precision(text: str) -> torch.dtype:
+    try:
+        return parse_dtype(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error

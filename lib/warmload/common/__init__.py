@@ -1,0 +1,1 @@
+"""Units, errors, logging and state files."""

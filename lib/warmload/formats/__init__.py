@@ -1,0 +1,1 @@
+"""What a file of weights is, and what is wrong with it."""

@@ -1,0 +1,176 @@
+"""The tensor table of a GGUF file, parsed here because the gguf package maps the file and takes seconds."""
+
+import math
+import struct
+from dataclasses import replace
+from functools import lru_cache
+from operator import attrgetter
+from typing import BinaryIO
+
+import torch
+
+from ..common.errors import CheckpointError, IncompleteError, cut_short, explaining_os_errors, quoted
+from ..common.units import format_bytes
+from ..system.identity import FileIdentity
+from ..system.stalls import unless_stalled
+from .foreign import GGUF_START, SNIFF_BYTES, describe_foreign
+from .header import MAX_HEADER_BYTES, MAX_TENSORS, Header, StoredTensor
+
+MAX_ITEMS = 4_000_000  # Keys, texts and lists. The largest vocabularies take a quarter.
+MAX_NESTING = 8
+
+_VERSIONS = (2, 3)
+_DEFAULT_ALIGNMENT = 32
+_MAX_DIMENSIONS = 8
+_MAX_NAME_BYTES = 65_535
+_UINT32, _TEXT, _LIST = 4, 8, 9
+_NUMBER_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+_PLAIN_TYPES = {
+    **{0: torch.float32, 1: torch.float16, 28: torch.float64, 30: torch.bfloat16},
+    **{24: torch.int8, 25: torch.int16, 26: torch.int32, 27: torch.int64},
+}
+_BLOCKS = {  # By the number of a quantised type: the values in a block, and its bytes.
+    **{2: (32, 18), 3: (32, 20), 6: (32, 22), 7: (32, 24), 8: (32, 34), 20: (32, 18), 39: (32, 17)},
+    **{10: (256, 84), 11: (256, 110), 12: (256, 144), 13: (256, 176), 14: (256, 210), 15: (256, 292)},
+    **{16: (256, 66), 17: (256, 74), 18: (256, 98), 19: (256, 50), 21: (256, 110), 22: (256, 82)},
+    **{23: (256, 136), 29: (256, 56), 34: (256, 54), 35: (256, 66)},
+}
+
+
+@lru_cache(maxsize=8)  # A vocabulary takes a tenth of a second to step over.
+def read_gguf_header(file: FileIdentity) -> Header:
+    """A quantised tensor is given as rows of bytes. The format's own padding does not count as trailing bytes."""
+
+    def read() -> Header:
+        with file.path.open("rb") as stream:
+            return _Parser(file, stream).header()
+
+    with explaining_os_errors(file.path):
+        return unless_stalled(file.path, read)
+
+
+class _Parser:
+    """One pass over the header."""
+
+    def __init__(self, file: FileIdentity, stream: BinaryIO) -> None:
+        self._file = file
+        self._stream = stream
+        self._position = 0
+        self._items = 0
+
+    def header(self) -> Header:
+        if not (start := self._stream.read(SNIFF_BYTES)).startswith(GGUF_START):
+            error = CheckpointError if any(start) else IncompleteError
+            raise error(f"{self._file.path.name} {describe_foreign(start, 'GGUF')}")
+        self._stream.seek(0)
+        _, version, tensor_count, key_count = self._numbers("<4sIQQ")
+        if version not in _VERSIONS:
+            raise self._damaged(f"it claims version {version} of the format")
+        if tensor_count > MAX_TENSORS:
+            raise self._damaged(f"it lists more than {MAX_TENSORS:,} tensors")
+        alignment = self._read_alignment(key_count)
+        rows = [self._tensor_row() for _ in range(tensor_count)]
+        data_start = self._position + -self._position % alignment
+        tensors = self._lay_out(sorted(rows, key=attrgetter("start")), data_start)
+        data_end = max((tensor.end for tensor in tensors.values()), default=self._position)
+        if (surplus := self._file.size - data_end) < 0:
+            raise cut_short(self._file.path, f"{format_bytes(-surplus)} of {format_bytes(data_end)} are missing")
+        header = Header(tensors, {}, data_start)
+        return header if surplus <= -data_end % alignment else replace(header, trailing_bytes=surplus)
+
+    def _read_alignment(self, key_count: int) -> int:
+        """Steps over all the metadata."""
+        alignment = _DEFAULT_ALIGNMENT
+        self._count(key_count)
+        for _ in range(key_count):
+            key, (kind,) = self._name(), self._numbers("<I")
+            if key == "general.alignment" and kind == _UINT32:
+                (alignment,) = self._numbers("<I")
+            else:
+                self._skip_values(kind, 1, nesting=0)
+        if not alignment:
+            raise self._damaged("its alignment is zero")
+        return alignment
+
+    def _skip_values(self, kind: int, count: int, nesting: int) -> None:
+        if kind in _NUMBER_BYTES:
+            self._skip(count * _NUMBER_BYTES[kind])
+            return
+        if kind not in (_TEXT, _LIST):
+            raise self._damaged(f"it has a value of the unknown type {kind}")
+        if nesting > MAX_NESTING:
+            raise self._damaged(f"it is nested more than {MAX_NESTING} deep")
+        self._count(count)
+        for _ in range(count):
+            if kind == _TEXT:
+                self._skip(int.from_bytes(self._take(8), "little"))
+            else:
+                inner_kind, inner_count = self._numbers("<IQ")
+                self._skip_values(inner_kind, inner_count, nesting + 1)
+
+    def _tensor_row(self) -> StoredTensor:
+        """Its offsets count from the start of the data."""
+        name, (dimensions,) = self._name(), self._numbers("<I")
+        if dimensions > _MAX_DIMENSIONS:
+            raise self._damaged(f"{quoted(name)} has an impossible shape")
+        shape = self._numbers(f"<{dimensions}Q")[::-1]
+        kind, start = self._numbers("<IQ")
+        if kind in _BLOCKS:
+            values, nbytes = _BLOCKS[kind]
+            if math.prod(shape) % values:
+                raise self._damaged(f"{quoted(name)} has an impossible shape")
+            rows = shape[:-1] if shape[-1] % values == 0 else ()
+            shape = (*rows, math.prod(shape[len(rows) :]) // values * nbytes)
+        elif kind not in _PLAIN_TYPES:
+            raise CheckpointError(
+                f"{self._file.path.name} holds {quoted(name)} in the GGUF type {kind}, which Warmload does not know. "
+                "Use another quantisation of the model, or download it again."
+            )
+        dtype = _PLAIN_TYPES.get(kind, torch.uint8)
+        return StoredTensor(name, dtype, shape, start, start + math.prod(shape) * dtype.itemsize)
+
+    def _lay_out(self, rows: list[StoredTensor], data_start: int) -> dict[str, StoredTensor]:
+        tensors: dict[str, StoredTensor] = {}
+        position = 0
+        for row in rows:
+            if row.name in tensors:
+                raise self._damaged(f"the name {quoted(row.name)} appears twice")
+            if row.nbytes and row.start < position:
+                raise self._damaged(f"{quoted(row.name)} overlaps the tensor before it")
+            if row.end >= 1 << 63:
+                raise self._damaged(f"{quoted(row.name)} has an impossible shape")
+            position = max(position, row.end)
+            tensors[row.name] = row._replace(start=data_start + row.start, end=data_start + row.end)
+        return tensors
+
+    def _name(self) -> str:
+        (length,) = self._numbers("<Q")
+        if not 0 < length <= _MAX_NAME_BYTES:  # An unfinished download has zeros here.
+            raise self._damaged(f"it has a name of {length:,} bytes")
+        return self._take(length).decode(errors="replace")
+
+    def _numbers(self, layout: str) -> tuple[int, ...]:
+        return struct.unpack(layout, self._take(struct.calcsize(layout)))
+
+    def _take(self, nbytes: int) -> bytes:
+        self._advance(nbytes)
+        if len(data := self._stream.read(nbytes)) < nbytes:
+            raise cut_short(self._file.path, "it ends inside its header")
+        return data
+
+    def _skip(self, nbytes: int) -> None:
+        self._advance(nbytes)
+        self._stream.seek(self._position)
+
+    def _advance(self, nbytes: int) -> None:
+        self._position += nbytes
+        if self._position > MAX_HEADER_BYTES:
+            raise self._damaged(f"it is larger than {format_bytes(MAX_HEADER_BYTES)}")
+
+    def _count(self, items: int) -> None:
+        self._items += items
+        if self._items > MAX_ITEMS:
+            raise self._damaged(f"it has more than {MAX_ITEMS:,} keys, texts and lists")
+
+    def _damaged(self, how: str) -> CheckpointError:
+        return CheckpointError(f"{self._file.path.name} has a damaged header: {how}. Download the model again.")

@@ -1,0 +1,138 @@
+"""Refusing a download that has a sound header and wrong weights: shifted by surplus bytes, or with holes."""
+
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from ..common.errors import BrokenDownloadError, changed_while_reading, explaining_os_errors, quoted
+from ..common.units import KIB, MIB, format_bytes
+from ..system.identity import SHARD_STRIDE, FileIdentity
+from ..system.stalls import unless_stalled
+from .damage import KNOWN_DAMAGE
+from .foreign import SNIFF_BYTES, format_of, is_gguf, is_safetensors
+from .gguf import read_gguf_header
+from .header import Header, StoredTensor, read_header
+from .holes import HoleFinder
+from .zeros import MIN_RUN_BYTES, Extent, ZeroScanner
+
+MAX_PADDING_BYTES = 16 * MIB
+
+_PADDING = b"\0\r\n"
+_BYTES_BEFORE_PADDING = 16
+_RECHECKED_BYTES = 4 * KIB
+_LET_IT_FINISH = "as an unfinished download does. Let it finish, or download the model again."
+
+
+def checked_header(file: FileIdentity) -> Header:
+    """The header of one safetensors or GGUF file, after the checks that need only its end."""
+    require_no_known_damage(file)
+    header = _read_any_header(file)
+    data_end = file.size - header.trailing_bytes
+    if header.trailing_bytes and not _ends_in_padding(file, header):
+        raise BrokenDownloadError(
+            f"{file.path.name} has {format_bytes(header.trailing_bytes)} more than its header describes, so its "
+            "weights may be shifted, as after a download that was resumed wrongly. Download the model again."
+        )
+    if hole := _first_hole(file, header, [Extent(data_end, data_end)], {data_end}):
+        raise BrokenDownloadError(_describe(file, header, hole))
+    return header
+
+
+def require_no_holes(model: FileIdentity, scanner: ZeroScanner) -> None:
+    """Judges what a read of a model has seen, by offsets that count across its shards."""
+    if not (runs := scanner.runs()):
+        return
+    limits = scanner.limits()
+    for shard, file in enumerate(model.files):
+        base = shard * SHARD_STRIDE
+        own = [Extent(run.start - base, run.end - base) for run in runs if run.start // SHARD_STRIDE == shard]
+        if not own or _is_pickle(file):
+            continue
+        header = _header_again(file)
+        if hole := _first_hole(file, header, own, {limit - base for limit in limits}):
+            KNOWN_DAMAGE.add(file, message := _describe(file, header, hole), hole.start)
+            raise BrokenDownloadError(message)
+
+
+def require_no_holes_in_tensors(file: FileIdentity, tensors: Mapping[str, Tensor]) -> None:
+    """The same for what a web UI has unpacked from a pickle, whose layout in the file is unknown."""
+    for name, tensor in tensors.items():
+        nbytes = tensor.numel() * tensor.dtype.itemsize
+        if nbytes < MIN_RUN_BYTES or not tensor.is_cpu or tensor.layout != torch.strided or not tensor.is_contiguous():
+            continue
+        data, scanner = tensor.detach().view(-1).view(torch.uint8).numpy().data, ZeroScanner()
+        scanner.scan(0, data)
+        stored = StoredTensor(name, tensor.dtype, tuple(tensor.shape), 0, nbytes)
+        if hole := HoleFinder([stored], partial(_slice, data)).first_hole(scanner.runs()):
+            message = f"{file.path.name} has {format_bytes(hole.nbytes)} of zeros in {quoted(name)}, {_LET_IT_FINISH}"
+            KNOWN_DAMAGE.add(file, message, None)
+            raise BrokenDownloadError(message)
+
+
+def require_no_known_damage(model: FileIdentity) -> None:
+    for file in model.files:
+        if (damage := KNOWN_DAMAGE.of(file.path, file.size, file.modified_ns)) is None:
+            continue
+        # A torrent client that maps the file fills a hole without changing any date.
+        if damage.stamp == file.stamp and (
+            damage.zeros_at is None or not any(_read(file, damage.zeros_at, damage.zeros_at + _RECHECKED_BYTES))
+        ):
+            raise BrokenDownloadError(damage.message)
+        KNOWN_DAMAGE.forget(file.path)
+
+
+def _ends_in_padding(file: FileIdentity, header: Header) -> bool:
+    """Whether what follows the last tensor cannot be weights that were pushed out."""
+    if header.trailing_bytes > MAX_PADDING_BYTES:
+        return False
+    data_end = file.size - header.trailing_bytes
+    if any(trailer := _read(file, data_end, file.size)):
+        return not trailer.strip(_PADDING)
+    # Zeros may be the last weights themselves, if the model ends in zeros.
+    fits_last_tensors = any(tensor.start == data_end - len(trailer) for tensor in header.tensors.values())
+    return not fits_last_tensors and any(_read(file, max(0, data_end - _BYTES_BEFORE_PADDING), data_end))
+
+
+def _first_hole(file: FileIdentity, header: Header, runs: Iterable[Extent], limits: Collection[int]) -> Extent | None:
+    return HoleFinder(header.tensors.values(), partial(_read, file)).first_hole(runs, limits)
+
+
+def _describe(file: FileIdentity, header: Header, hole: Extent) -> str:
+    if hole.end == max(tensor.end for tensor in header.tensors.values()):
+        return f"{file.path.name} ends in zeros, {_LET_IT_FINISH}"
+    where = f"{format_bytes(hole.nbytes)} of zeros after its first {format_bytes(hole.start)}"
+    return f"{file.path.name} has {where}, {_LET_IT_FINISH}"
+
+
+def _read_any_header(file: FileIdentity) -> Header:
+    return read_gguf_header(file) if is_gguf(file.path.name) else read_header(file)
+
+
+_header_again = lru_cache(maxsize=2)(_read_any_header)  # Only a file with long runs of zeros needs it.
+
+
+def _is_pickle(file: FileIdentity) -> bool:
+    """By its first bytes too, since the library reads safetensors under any name."""
+    if is_gguf(file.path.name) or is_safetensors(file.path.name):
+        return False
+    return format_of(_read(file, 0, min(SNIFF_BYTES, file.size))) != ".safetensors"
+
+
+def _slice(data: memoryview, start: int, end: int) -> bytes:
+    return bytes(data[start:end])
+
+
+def _read(file: FileIdentity, start: int, end: int) -> bytes:
+    with explaining_os_errors(file.path):
+        return unless_stalled(file.path, lambda: _read_range(file, start, end))
+
+
+def _read_range(file: FileIdentity, start: int, end: int) -> bytes:
+    with file.path.open("rb") as stream:
+        stream.seek(start)
+        data = stream.read(end - start)
+    if len(data) < end - start:
+        raise changed_while_reading(file.path)
+    return data

@@ -1,0 +1,147 @@
+"""A file's SHA-256, computed from the bytes that a load reads anyway."""
+
+import hashlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from torch import Tensor
+
+from ..common.errors import CheckpointError, explaining_os_errors
+from ..common.units import MIB
+from ..formats.integrity import require_no_holes
+from ..formats.zeros import ZeroScanner
+from ..system.files import open_for_reading, read_at
+from ..system.identity import FileIdentity
+from ..system.raw import as_memoryview
+from ..system.stalls import if_prompt, unless_stalled
+from ..timing.activity import Activity
+from ..transfer.spans import SPAN_BYTES, Span
+
+MAX_BACKLOG_BYTES = 96 * MIB
+_SECONDS_TO_STOP = 2  # It may be waiting for a lost mount.
+
+
+class HashJob:
+    """Hashes beside a load without ever slowing it.
+
+    SHA-256 needs every byte in order. Where the load skips a range or outruns the hash, the job
+    stops taking bytes, and after `finish` reads the rest itself, only while `may_read` is set
+    and `must_wait` says no.
+    """
+
+    def __init__(
+        self,
+        file: FileIdentity,
+        may_read: threading.Event,
+        on_done: Callable[["HashJob"], None] = lambda job: None,
+        must_wait: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.file = file
+        self.hashing = Activity("SHA-256")
+        self.sha256: str | None = None
+        self.bytes_reread = 0
+        self._may_read = may_read
+        self._on_done = on_done
+        self._must_wait = must_wait
+        self._digest = hashlib.sha256()
+        self._changed = threading.Condition()
+        self._backlog: dict[int, bytes] = {}
+        self._backlog_bytes = 0
+        self._position = 0
+        self._accept_below = file.size
+        self._load_finished = False
+        self._cancelled = False
+        self._thread = threading.Thread(target=self._run, name="warmload-hash", daemon=True)
+        self._thread.start()
+
+    def expect(self, spans: Sequence[Span]) -> None:
+        """Told the load's plan, so that nothing beyond its first gap is held in vain."""
+        position = 0
+        for span in spans:
+            if span.start != position:
+                break
+            position = span.end
+        with self._changed:
+            self._accept_below = position
+
+    def offer(self, span: Span, raw: Tensor) -> None:
+        with self._changed:
+            if self._backlog_bytes + span.nbytes > MAX_BACKLOG_BYTES:
+                self._accept_below = min(self._accept_below, span.start)
+            if span.start >= self._accept_below or self._load_finished:
+                return
+            self._backlog_bytes += span.nbytes
+        data = as_memoryview(raw).tobytes()
+        with self._changed:
+            self._backlog[span.start] = data
+            self._changed.notify()
+
+    @property
+    def was_given_everything(self) -> bool:
+        with self._changed:
+            return self._accept_below == self.file.size and self._position + self._backlog_bytes == self.file.size
+
+    def finish(self) -> None:
+        """No more bytes will be offered."""
+        with self._changed:
+            self._load_finished = True
+            self._changed.notify()
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self.finish()
+        self._thread.join(_SECONDS_TO_STOP)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """True once the job has ended. `sha256` stays None if the file changed, is broken or is unreadable."""
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        try:
+            while (data := self._next_offered()) is not None:
+                with self.hashing.working(len(data)):
+                    self._digest.update(data)
+            self._backlog.clear()
+            self._hash_the_rest()
+            if not self._cancelled:
+                self.file.require_unchanged()
+                self.sha256 = self._digest.hexdigest()
+        except (CheckpointError, MemoryError):
+            self.sha256 = None
+        if not self._cancelled:
+            self._on_done(self)
+
+    def _next_offered(self) -> bytes | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._position in self._backlog or self._load_finished)
+            data = None if self._cancelled else self._backlog.pop(self._position, None)
+            if data is not None:
+                self._position += len(data)
+                self._backlog_bytes -= len(data)
+            return data
+
+    def _hash_the_rest(self) -> None:
+        if self._position == self.file.size or self._cancelled:
+            return
+        buffer = memoryview(bytearray(SPAN_BYTES))
+        path, zeros = self.file.path, ZeroScanner()
+        with explaining_os_errors(path), ExitStack() as stack:
+            file = unless_stalled(path, lambda: open_for_reading(path))
+            stack.callback(if_prompt, file.close)
+            position = self._position
+            while position < self.file.size and not self._cancelled:
+                if self._must_wait():
+                    time.sleep(0.05)
+                elif self._may_read.wait(0.1):
+                    chunk = buffer[: self.file.size - position]
+                    unless_stalled(path, partial(read_at, file, path, position, chunk))
+                    zeros.scan(position, chunk)
+                    self._digest.update(chunk)
+                    self.bytes_reread += len(chunk)
+                    position += len(chunk)
+        if not self._cancelled:  # Of a file that the web UI maps by itself, these are the only bytes that we see.
+            require_no_holes(self.file, zeros)

@@ -1,0 +1,193 @@
+"""Finding a checkpoint's copy, and deciding to make one."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ..common.errors import CheckpointError
+from ..common.units import format_bytes
+from ..formats.header import Header, read_header
+from ..store.entry import Wanted
+from ..store.staged.copy import FORMAT_VERSION, Copy, Original, read_copy, version_of
+from ..store.staged.draft import Draft
+from ..store.staged.folder import Kept, NotStagedError, StagingFolder
+from ..store.staged.migration import migrated
+from ..system import drives
+from ..system.identity import FileIdentity, PathLike
+from ..system.stalls import may_pass
+from ..timing.activity import Activity
+from .hashing import HashJob
+from .stage_job import StageJob, Surroundings
+
+_SLOW_SPEED = 600e6  # Anything up to a SATA SSD.
+
+
+class Staging:
+    """Pass one to `load_file` or `load_into`. Threads and processes may share a folder.
+
+    Trouble with the folder never fails a load. `problem` then says what it was.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        limit_bytes: int,
+        *,
+        disk_is_needed: Callable[[], bool] = lambda: False,
+        host_name: str = "",
+    ) -> None:
+        """While `disk_is_needed`, nothing is read that a load has not read anyway."""
+        if limit_bytes < 0:
+            raise ValueError(f"The staging limit cannot be negative, but is {limit_bytes} bytes.")
+        self.folder = StagingFolder(Path(folder).expanduser().absolute(), int(limit_bytes), host_name)
+        self.problem: str | None = None
+        self.held_bytes = 0  # These two are as of the last `refresh`.
+        self.versions: dict[Path, tuple[int, int]] = {}  # Of each source that has a copy.
+        self._disk_is_needed = disk_is_needed
+        self._trimmed_to: int | None = None
+        self._sources: dict[Kept, Original | None] = {}
+        self._jobs: tuple[StageJob, ...] = ()
+        self._lock = threading.Lock()
+        self._around = Surroundings(self.folder, self._is_worthwhile, self._must_wait, threading.Lock(), self._on_end)
+
+    @property
+    def being_written(self) -> list[Path]:
+        return [job.file.path for job in self._jobs if job.is_writing]
+
+    def describe(self) -> str:
+        count = len(self.versions)
+        held = f"{format_bytes(self.held_bytes)} of {format_bytes(self.folder.limit_bytes)}"
+        return f"{count} staged cop{'y' if count == 1 else 'ies'}, {held}"
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """For the copies that are being written. False if one is still unfinished after `timeout` seconds each."""
+        return all(job.wait(timeout) for job in self._jobs)
+
+    def cancel(self) -> None:
+        for job in self._jobs:
+            job.cancel()
+
+    def refresh(self) -> None:
+        """Applies a changed limit and looks at the folder. It reads only copies that are new or were used."""
+        if self._trimmed_to != self.folder.limit_bytes and os.path.isdir(self.folder.path):
+            self._trimmed_to = self.folder.limit_bytes
+            with suppress(OSError, NotImplementedError):  # A folder that we may only read is still of use.
+                self.folder.trim()
+        try:
+            copies = self.folder.copies()
+        except OSError:
+            copies = []
+        known = self._sources
+        self._sources = sources = {copy: known[copy] if copy in known else _source_of(copy) for copy in copies}
+        self.versions = {
+            source.path: (source.size, source.modified_ns)
+            for copy, source in sources.items()
+            if source is not None and copy.path == self.folder.path_for(source.path)
+        }
+        self.held_bytes = sum(copy.size for copy in copies)
+
+    def find(self, source: FileIdentity) -> Copy | None:
+        """A stale or damaged copy is removed."""
+        path = self.folder.path_for(source.path)
+        try:
+            file = FileIdentity.of(path)
+            version = version_of(path)
+            if path.is_symlink() or (version > FORMAT_VERSION if version else _is_safetensors(file)):
+                return None
+        except (CheckpointError, OSError):
+            return None
+        try:
+            copy = read_copy(path)
+        except CheckpointError as error:
+            if not may_pass(error):
+                self.discard(file, source)
+            return None
+        if copy.stands_for(source):
+            return copy
+        try:
+            if (current := migrated(copy, source)) is not None:
+                return current
+        except CheckpointError:  # Nothing is known against the copy, and the load will say what is wrong.
+            return None
+        _remove(file)
+        return None
+
+    def sha256_of(self, source: FileIdentity) -> str | None:
+        copy = self.find(source)
+        return copy.sha256 if copy else None
+
+    def note_use(self, copy: Copy) -> None:
+        with suppress(OSError):
+            os.utime(copy.file.path)
+
+    def discard(self, file: FileIdentity, source: FileIdentity) -> str:
+        """Returns a note for the load."""
+        if not os.path.exists(file.path):
+            return f"The staged copy of {source.path.name} has gone, so the original was used."
+        _remove(file)
+        self.problem = f"The staged copy of {source.path.name} was damaged or unreadable, so the original was used."
+        return self.problem
+
+    def begin(self, source: FileIdentity, header: Header, wanted: Wanted, hash_job: HashJob | None) -> StageJob | None:
+        """A job for the load to start, unless one is under way."""
+        with self._lock:
+            earlier = [job for job in self._jobs if job.file.path == source.path]
+            if not wanted or any(job.file == source and not job.is_stopped for job in earlier):
+                return None
+            job = StageJob(source, Draft(source, header, wanted), hash_job, self._around, earlier)
+            self._jobs += (job,)
+            return job
+
+    def _must_wait(self) -> bool:
+        return self._disk_is_needed() or not all(job.load_is_over for job in self._jobs)
+
+    def _is_worthwhile(self, source: FileIdentity, reading: Activity) -> bool:
+        """A slow drive's file may be in the system's cache just now, so its kind counts as well as its speed."""
+        path = source.files[0].path
+        storage = drives.storage_of(path)
+        is_slow = storage.kind == drives.HARD_DISK or not storage.sends_events
+        if not is_slow and reading.bytes >= reading.seconds * _SLOW_SPEED:
+            return False
+        return not on_one_drive(path, self.folder.path)
+
+    def _on_end(self, job: StageJob, failure: Exception | None) -> None:
+        if isinstance(failure, OSError):
+            cause = f"the staging folder cannot be written ({failure.strerror or type(failure).__name__})"
+            self.problem = f"{job.file.path.name} was not staged: {cause}."
+        elif failure is not None:
+            cause = str(failure) if isinstance(failure, NotStagedError | CheckpointError) else repr(failure)
+            self.problem = f"{job.file.path.name} was not staged: {cause.rstrip('.')}."
+        elif job.is_written:
+            self.problem = None
+            self.refresh()
+        with self._lock:
+            self._jobs = tuple(other for other in self._jobs if other is not job)
+
+
+def on_one_drive(source: Path, folder: Path) -> bool:
+    """A copy would then gain little, and writing it would halve a hard disk's pace."""
+    existing = next((path for path in (folder, *folder.parents) if os.path.exists(path)), folder)
+    return source.stat().st_dev == existing.stat().st_dev
+
+
+def _source_of(copy: Kept) -> Original | None:
+    with suppress(CheckpointError):
+        return read_copy(copy.path).source if copy.version <= FORMAT_VERSION else None
+    return None
+
+
+def _is_safetensors(file: FileIdentity) -> bool:
+    """A sound file without our mark is not ours. A damaged one, under a name made from the source's path, is."""
+    try:
+        return not any(key.startswith("warmload.") for key in read_header(file).metadata)
+    except CheckpointError:
+        return False
+
+
+def _remove(file: FileIdentity) -> None:
+    """Unless another process has put a wider copy there. Each use changes the date, so that tells nothing."""
+    with suppress(OSError):
+        if file.path.stat().st_size == file.size:
+            file.path.unlink()

@@ -1,0 +1,124 @@
+"""What each file's header says, remembered so that a large library is read only once."""
+
+import os
+import threading
+from collections.abc import Collection
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...common.errors import CheckpointError, IncompleteError
+from ...common.state import StateFile
+from ...convert.source import open_source
+from ...formats.contents import CHECKPOINT, identify, refuse_add_ons, used_names
+from ...formats.dtypes import describe_precision
+from ...formats.foreign import is_gguf
+from ...formats.index import RANK_FILE, is_index
+from ...formats.packed import require_plausible
+from ...formats.shards import find_model, header_of, is_parsed_by_us
+from ...system.stalls import may_pass
+from ...timing.log import explain
+from .folder import Found
+
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Facts:
+    architecture: str = ""
+    precision: str = ""
+    used_bytes: int = 0  # What it takes in RAM as stored.
+    problem: str | None = None
+    is_incomplete: bool = False
+    may_pass: bool = False  # The system refused to read it, perhaps because its writer holds it.
+
+
+def examine(found: Found) -> Facts:
+    name = found.path.name
+    try:
+        if not is_parsed_by_us(name):
+            require_plausible(found.path)
+            return Facts(precision="GGUF" if is_gguf(name) else "pickle", used_bytes=found.size)
+        if RANK_FILE.fullmatch(name):
+            open_source(found.path)
+            problem = f"These {len(found.shards)} files hold slices from several ranks. Merge them to use the model."
+            return Facts(used_bytes=found.size, problem=problem)
+        header = header_of(find_model(found.path))
+        contents = identify(header.shapes)
+        refuse_add_ons(name, contents)
+    except CheckpointError as error:
+        return Facts(problem=str(error), is_incomplete=isinstance(error, IncompleteError), may_pass=may_pass(error))
+    except MemoryError as error:
+        return Facts(problem=explain(error), may_pass=True)
+    used = [header.tensors[name] for name in used_names(header.tensors)]
+    precision = describe_precision((tensor.dtype, tensor.nbytes) for tensor in used)
+    architecture = contents.architecture or ""
+    if contents.kind == CHECKPOINT and contents.missing_parts:
+        architecture = f"{architecture} (no {' or '.join(contents.missing_parts)})".strip()
+    has_ema = len(used) < len(header.tensors)
+    return Facts(architecture, precision + " with EMA" * has_ema, sum(tensor.nbytes for tensor in used))
+
+
+class _Row(NamedTuple):
+    size: int
+    modified_ns: int
+    facts: Facts
+    mark: str | None  # Format 1 has none.
+
+
+_Known = dict[str, _Row]  # By path.
+
+
+class KnownFacts:
+    """Problems are not stored: they may pass, and finding one again takes a single small read."""
+
+    def __init__(self, state_folder: Path) -> None:
+        self.file: StateFile[_Known] = StateFile(state_folder / "headers.json", FORMAT_VERSION, _parse, {})
+        self._known: _Known = {}
+        self._has_news = self._is_loaded = False
+        self._loading = threading.Lock()
+
+    def load(self) -> None:
+        with self._loading:
+            if not self._is_loaded:
+                self._known, self._is_loaded = self.file.read() | self._known, True
+
+    def of(self, found: Found) -> Facts | None:
+        row = self._known.get(str(found.path))
+        if row is None or (row.size, row.modified_ns) != found.version or row.mark not in (found.mark, None):
+            return None
+        if row.mark is None:
+            self._known[str(found.path)], self._has_news = row._replace(mark=found.mark), True
+        return row.facts
+
+    def learn(self, found: Found) -> Facts:
+        facts = examine(found)
+        self._known[str(found.path)] = _Row(found.size, found.modified_ns, facts, found.mark)
+        self._has_news |= not facts.problem
+        return facts
+
+    def largest_file(self) -> Path | None:
+        """Of those that are still there."""
+        by_size = sorted(self._known, key=lambda path: -self._known[path].size)
+        return next((Path(path) for path in by_size if os.path.isfile(path) and not is_index(Path(path).name)), None)
+
+    def save(self, paths: Collection[Path]) -> None:
+        """Keeps only these files, so that the store is as large as the library and no larger."""
+        if self._has_news:
+            self._has_news, kept = False, set(map(str, paths))
+            self.file.update(lambda stored: self._rows(kept))  # Under the file's lock, so the later save knows more.
+
+    def _rows(self, kept: set[str]) -> dict[str, list[Any]]:
+        return {
+            path: [size, modified_ns, *astuple(facts)[:3], mark]
+            for path, (size, modified_ns, facts, mark) in self._known.copy().items()
+            if path in kept and not facts.problem
+        }
+
+
+def _parse(rows: Any) -> _Known:
+    return {path: _parse_row(*row) for path, row in rows.items()}
+
+
+def _parse_row(size: Any, modified_ns: Any, architecture: Any, precision: Any, nbytes: Any, mark: Any = None) -> _Row:
+    return _Row(int(size), int(modified_ns), Facts(str(architecture), str(precision), int(nbytes)), mark)

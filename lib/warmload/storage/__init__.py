@@ -1,1 +1,0 @@
-"""The drive or mount that a model lies on."""

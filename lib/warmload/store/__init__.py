@@ -1,0 +1,1 @@
+"""The RAM cache and the staged copies."""

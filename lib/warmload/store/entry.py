@@ -1,0 +1,140 @@
+"""One checkpoint's weights in RAM."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from ..formats.header import Header, StoredTensor
+from ..system.identity import FileIdentity
+from ..transfer.pinning import is_pinned
+from ..transfer.sources import RAM_DEPTH
+from ..transfer.spans import SPAN_BYTES, Span, pack, plan_spans
+from ..transfer.writers import Part, write_on_cpu
+
+BLOCK_BYTES = 16 * SPAN_BYTES  # A multiple, so that no span lies across two blocks.
+_LEAST_SHARE = 0.1  # Of a model that is kept in part.
+
+Wanted = Mapping[str, torch.dtype]  # Each tensor's name, and the dtype of its destination.
+
+
+def as_stored(header: Header, names: Iterable[str]) -> Wanted:
+    return {name: header.tensors[name].dtype for name in names}
+
+
+def layout_for(header: Header, wanted: Wanted) -> dict[str, StoredTensor]:
+    """Keeps the file's own values, narrowed only where the destination would narrow them anyway."""
+
+    def kept_dtype(tensor: StoredTensor) -> torch.dtype:
+        dtype = wanted[tensor.name]
+        floats = dtype.is_floating_point and tensor.dtype.is_floating_point
+        return dtype if floats and dtype.itemsize < tensor.dtype.itemsize else tensor.dtype
+
+    kept = (tensor for tensor in header.tensors.values() if tensor.name in wanted)
+    return pack((tensor.name, kept_dtype(tensor), tensor.shape) for tensor in kept)
+
+
+def can_serve(kept: Mapping[str, StoredTensor], header: Header, wanted: Wanted) -> bool:
+    """Whether a load from what is kept would give the very bits that a load from the file gives."""
+    return all(
+        name in kept and kept[name].dtype in (dtype, header.tensors[name].dtype) for name, dtype in wanted.items()
+    )
+
+
+class Entry:
+    """A Source for warm loads. Its blocks are private: no model ever shares their storage."""
+
+    depth = RAM_DEPTH
+    is_in_ram = True
+
+    def __init__(self, file: FileIdentity, header: Header, layout: dict[str, StoredTensor]) -> None:
+        self.file = file
+        self.header = header
+        self.layout = layout  # The tensors that it has room for.
+        self.nbytes = self.whole_bytes = sum(tensor.nbytes for tensor in layout.values())
+        self.blocks: list[Tensor] = []
+        self.inherited: frozenset[str] = frozenset()  # Those that were in RAM before this filling.
+        self.fresh_bytes = 0  # Of blocks that came from the system for this filling.
+        self.users = 0
+        self.last_used = 0
+        self.is_filling = True
+        self.is_outdated = False
+        self._whole_layout = layout
+        self._due: dict[str, int] = {}  # The bytes of each tensor that this filling is to bring.
+        self._arrived: list[tuple[str, int]] = []  # Readers only append, so they need no lock.
+
+    @property
+    def is_whole(self) -> bool:
+        return self.nbytes == self.whole_bytes
+
+    @property
+    def untouched_bytes(self) -> int:
+        """Fresh blocks come last, after the inherited and the recycled ones."""
+        return min(self.fresh_bytes, self._unfilled().total())
+
+    @property
+    def is_pinned(self) -> bool:
+        return all(map(is_pinned, self.blocks))
+
+    def serves(self, wanted: Wanted) -> bool:
+        return can_serve(self.layout, self.header, wanted)
+
+    def inherit(self, part: "Entry") -> None:
+        """Takes over the blocks of an entry that was kept in part, if they are laid out as ours."""
+        if part._whole_layout == self._whole_layout:
+            self.blocks, self.inherited = part.blocks, frozenset(part.layout)
+
+    def shrink(self, nbytes: int) -> list[Tensor]:
+        """Keeps the first blocks that fit, or none if that is hardly worth it. Returns the others."""
+        is_worthwhile = self.header.is_in_file and nbytes >= self.whole_bytes * _LEAST_SHARE
+        count = nbytes // BLOCK_BYTES if is_worthwhile else 0
+        self.nbytes = min(self.nbytes, count * BLOCK_BYTES)
+        self.layout = {name: tensor for name, tensor in self.layout.items() if tensor.end <= self.nbytes}
+        self.inherited = self.inherited.intersection(self.layout)
+        self.blocks, freed = self.blocks[:count], self.blocks[count:]
+        return freed
+
+    def begin_filling(self) -> None:
+        self._arrived = []
+        self._due = {name: tensor.nbytes for name, tensor in self.layout.items() if name not in self.inherited}
+
+    def keep_what_is_filled(self) -> None:
+        starts = [self.layout[name].start for name in self._unfilled()]
+        if starts:
+            self.shrink(min(starts))
+            self.is_outdated |= not self.nbytes
+
+    def end_filling(self) -> None:
+        self.is_filling, self._due, self._arrived = False, {}, []
+
+    def _unfilled(self) -> Counter[str]:
+        arrived: Counter[str] = Counter()
+        for name, nbytes in self._arrived:
+            arrived[name] += nbytes
+        return Counter(self._due) - arrived
+
+    def plan(self, names: Iterable[str], *, must_fit_buffers: bool) -> list[Span]:
+        tensors = (self.layout[name] for name in names)
+        return plan_spans(tensors, span_bytes=SPAN_BYTES if must_fit_buffers else BLOCK_BYTES)
+
+    def fetch(self, span: Span, buffer: Tensor) -> Tensor:
+        index, offset = divmod(span.start, BLOCK_BYTES)
+        return self.blocks[index][offset : offset + span.nbytes]
+
+    def store(self, span: Span, raw: Tensor) -> None:
+        """Keeps the pieces of a span that was read from the file."""
+        for piece in span.pieces:
+            if piece.tensor.name not in self._due:
+                continue
+            dtype, kept = piece.tensor.dtype, self.layout[piece.tensor.name]
+            position = kept.start + piece.first_element * kept.dtype.itemsize
+            rest = raw[piece.start - span.start : piece.end - span.start]
+            while rest.numel():
+                index, offset = divmod(position, BLOCK_BYTES)
+                count = min(rest.numel() // dtype.itemsize, (BLOCK_BYTES - offset) // kept.dtype.itemsize)
+                room = self.blocks[index][offset : offset + count * kept.dtype.itemsize].view(kept.dtype)
+                write_on_cpu(Part(room, 0, rest[: count * dtype.itemsize], dtype))
+                position += count * kept.dtype.itemsize
+                rest = rest[count * dtype.itemsize :]
+            self._arrived.append((kept.name, (piece.end - piece.start) // dtype.itemsize * kept.dtype.itemsize))

@@ -1,0 +1,1 @@
+"""Memory, drives and files, as the operating system has them."""

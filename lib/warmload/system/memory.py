@@ -1,0 +1,105 @@
+"""How much memory this process can really have."""
+
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+from ..common.units import format_bytes
+
+
+@dataclass(frozen=True)
+class SystemMemory:
+    total: int
+    available: int
+    limited_by: str = field(default="", compare=False)
+
+    @property
+    def availability(self) -> str:
+        return f"{format_bytes(self.available)} available" + f" under {self.limited_by}" * bool(self.limited_by)
+
+
+def measure_memory(untouched_bytes: int = 0) -> SystemMemory:
+    """Physical RAM, cut down by Windows' commit limit and by a container's limits.
+
+    `untouched_bytes` were allocated but not yet written, and count as available. Only Windows has charged for them.
+    """
+    ram = psutil.virtual_memory()
+    limits = [SystemMemory(ram.total, ram.available), *cgroup_limits()]
+    if sys.platform == "win32":
+        limits.append(SystemMemory(ram.total, commit_headroom() + untouched_bytes, "Windows' commit limit"))
+    tightest = min(limits, key=lambda limit: limit.available)
+    return SystemMemory(min(limit.total for limit in limits), tightest.available, tightest.limited_by)
+
+
+def cgroup_limits(root: Path = Path("/")) -> Iterator[SystemMemory]:
+    """The limit of this process's cgroup and of each ancestor. psutil sees only the machine's RAM."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_bytes().split(b"\n")  # A name may hold any other byte.
+    except OSError:
+        return
+    files: tuple[tuple[str, ...], str, str]
+    for membership in filter(None, memberships):
+        _, controllers, group = os.fsdecode(membership).split(":", 2)
+        if not controllers:
+            mount, files = "sys/fs/cgroup", (("memory.max", "memory.high"), "memory.current", "")
+        elif "memory" in controllers.split(","):
+            mount, files = "sys/fs/cgroup/memory", (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")
+        else:
+            continue
+        below_mount = PurePosixPath(group.lstrip("/"))
+        for ancestor in (below_mount, *below_mount.parents):
+            yield from _read_limits(root / mount / ancestor, *files)
+
+
+def _read_limits(folder: Path, limit_files: tuple[str, ...], usage_file: str, prefix: str) -> Iterator[SystemMemory]:
+    limits = [limit for name in limit_files if (limit := _read_number(folder / name)) is not None]
+    if not limits or (usage := _read_number(folder / usage_file)) is None:
+        return
+    counters = _read_counters(folder / "memory.stat")
+    # In v1, this also tells of ancestors that a container cannot see.
+    limit = min(*limits, counters.get("hierarchical_memory_limit", sys.maxsize))
+    # Usage counts the file cache, which our own reads fill and the kernel gives up on demand.
+    file_cache = sum(counters.get(f"{prefix}{name}", 0) for name in ("inactive_file", "active_file"))
+    yield SystemMemory(limit, max(0, limit - usage + file_cache), "the container's limit")
+
+
+def _read_number(path: Path) -> int | None:
+    try:
+        return int(path.read_text())
+    except (OSError, ValueError):  # No such group in this container, or the limit is "max".
+        return None
+
+
+def _read_counters(path: Path) -> dict[str, int]:
+    try:
+        return {name: int(value) for name, value in map(str.split, path.read_text().splitlines())}
+    except (OSError, ValueError):  # A sandbox may give a limit and no counters.
+        return {}
+
+
+if sys.platform == "win32":
+    import ctypes
+
+    class _MemoryStatus(ctypes.Structure):
+        _fields_ = (
+            ("dwLength", ctypes.c_uint32),
+            ("dwMemoryLoad", ctypes.c_uint32),
+            ("ullTotalPhys", ctypes.c_uint64),
+            ("ullAvailPhys", ctypes.c_uint64),
+            ("ullTotalPageFile", ctypes.c_uint64),
+            ("ullAvailPageFile", ctypes.c_uint64),
+            ("ullTotalVirtual", ctypes.c_uint64),
+            ("ullAvailVirtual", ctypes.c_uint64),
+            ("ullAvailExtendedVirtual", ctypes.c_uint64),
+        )
+
+    def commit_headroom() -> int:
+        """What Windows will still promise. Past it, allocations fail with error 1455 even with RAM free."""
+        status = _MemoryStatus(dwLength=ctypes.sizeof(_MemoryStatus))
+        if not ctypes.WinDLL("kernel32", use_last_error=True).GlobalMemoryStatusEx(ctypes.byref(status)):
+            raise ctypes.WinError(ctypes.get_last_error())
+        return int(status.ullAvailPageFile)

@@ -1,0 +1,76 @@
+"""Giving up on a mount that has stopped answering. No system can cancel such a call, so a thread is left in it."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from ..common.errors import CheckpointError
+
+Result = TypeVar("Result")
+
+STALL_SECONDS = 120.0  # Disks spin up, and cloud drives fetch a file before they answer.
+SECONDS_IF_INTERRUPTED = 10.0
+
+_BRIEF_SECONDS = 2.0
+_POLL_SECONDS = 0.1
+
+
+class StalledError(CheckpointError):
+    """The call may still return, and write into whatever memory it was given."""
+
+
+def may_pass(error: CheckpointError) -> bool:
+    """Whether the drive is at fault rather than the file."""
+    return isinstance(error, StalledError) or isinstance(error.__cause__, OSError)
+
+
+class Patience:
+    """One for the process. A host sets `is_interrupted` to follow its Interrupt button."""
+
+    def __init__(self) -> None:
+        self.is_interrupted: Callable[[], bool] = lambda: False
+
+    def has_run_out(self, seconds: float) -> bool:
+        return seconds >= STALL_SECONDS or (seconds >= SECONDS_IF_INTERRUPTED and self.is_interrupted())
+
+
+PATIENCE = Patience()
+
+
+def if_prompt(call: Callable[[], Result]) -> Result | None:
+    """For what can be done without, or may end by itself later."""
+    with suppress(StalledError):
+        return unless_stalled(Path(), call, lambda seconds: seconds >= _BRIEF_SECONDS)
+    return None
+
+
+def unless_stalled(
+    path: Path, call: Callable[[], Result], is_too_long: Callable[[float], bool] = PATIENCE.has_run_out
+) -> Result:
+    results: list[Result] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(call())
+        except BaseException as error:
+            errors.append(error)
+
+    thread, began = threading.Thread(target=run, name="warmload-read", daemon=True), time.monotonic()
+    try:
+        thread.start()
+    except RuntimeError:  # Python is ending, while a copy is still being staged.
+        return call()
+    while thread.is_alive():
+        thread.join(_POLL_SECONDS)
+        if thread.is_alive() and is_too_long(seconds := time.monotonic() - began):
+            raise StalledError(
+                f"{path.name} was given up: its drive did not answer for {seconds:.0f} s. "
+                "Reconnect the drive or the network, then load it again."
+            )
+    if errors:
+        raise errors.pop()
+    return results.pop()

@@ -1,0 +1,82 @@
+"""The asynchronous path to a CUDA or ROCm card."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..system.raw import as_values, flat_bytes
+from .spans import BUFFER_BYTES
+from .writers import Fence, Part, write_elements
+
+_FOR_EVERY_CARD = 1  # cudaHostRegisterPortable
+
+
+class CudaWriter:
+    """Uploads from pinned buffers on a side stream, and casts on the card.
+
+    `runtime` is `torch.cuda`. Three waits keep this correct: the side stream for earlier work,
+    each buffer for its fence, and the caller for the side stream.
+    """
+
+    def __init__(self, device: torch.device, runtime: Any, casts_to_fp8: bool = True) -> None:
+        self._casts_to_fp8 = casts_to_fp8
+        self._device = device
+        self._runtime = runtime
+        self._lock = threading.Lock()
+        # One is enough, because the stream runs each upload and its cast in order.
+        with torch.inference_mode(False):  # The writing threads may not be in the caller's mode.
+            self._scratch = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device=device)
+        self._stream = runtime.Stream(device)
+        # Queued kernels may still use the old weights, or the memory of freshly allocated ones.
+        self._stream.wait_stream(runtime.current_stream(device))
+
+    def allocate_pinned(self, nbytes: int) -> Tensor:
+        with self._runtime.device(self._device):  # A new thread would otherwise wake the first card.
+            return pinned_bytes(nbytes)
+
+    def pin_in_place(self, address: int, nbytes: int) -> Callable[[], None] | None:
+        """Returns what undoes it, which must run before the memory is freed. None if the system refuses."""
+        runtime, device = self._runtime, self._device
+
+        def unpin() -> None:
+            with runtime.device(device):
+                runtime.cudart().cudaHostUnregister(address)
+
+        with runtime.device(device):
+            error = int(runtime.cudart().cudaHostRegister(address, nbytes, _FOR_EVERY_CARD))
+        return None if error else unpin
+
+    def write(self, parts: Sequence[Part]) -> Fence:
+        with self._lock, self._runtime.device(self._device), self._runtime.stream(self._stream):
+            for part in parts:
+                self._upload(part)
+            fence: Fence = self._stream.record_event()
+        return fence
+
+    def finish(self) -> None:
+        self._stream.synchronize()
+
+    def _upload(self, part: Part) -> None:
+        nbytes = part.raw.numel()
+        if part.is_verbatim:
+            target = flat_bytes(part.destination)[part.first_byte : part.first_byte + nbytes]
+            target.copy_(part.raw, non_blocking=True)
+            return
+        dtype = part.destination.dtype
+        if not self._casts_to_fp8 and dtype.is_floating_point and dtype.itemsize == 1:
+            write_elements(part.destination, part.first_element, as_values(part.raw, part.dtype).to(dtype))
+            return
+        for start in range(0, nbytes, BUFFER_BYTES):
+            raw = part.raw[start : start + BUFFER_BYTES]
+            # Bytes go up unchanged: given two dtypes, torch 2.1 would cast on the CPU.
+            values = self._scratch[: raw.numel()].copy_(raw, non_blocking=True).view(part.dtype)
+            write_elements(part.destination, part.first_element + start // part.dtype.itemsize, values)
+
+
+def pinned_bytes(nbytes: int) -> Tensor:
+    """torch keeps freed pinned blocks for reuse, so only the first load pays for pinning."""
+    with torch.inference_mode(False):
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)

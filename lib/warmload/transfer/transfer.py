@@ -1,0 +1,125 @@
+"""Delivering spans to their tensors, on however many devices those are."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .buffers import Buffer, borrow_buffer, return_buffer
+from .cuda import CudaWriter
+from .pinning import is_pinned
+from .ram import RamTargets
+from .spans import BUFFER_BYTES, Piece, Span
+from .writers import CpuWriter, Part, PlainWriter, Writer
+
+
+class Portion(NamedTuple):
+    """A tensor that receives a stored tensor's elements, from `first_element` on until it is full."""
+
+    tensor: Tensor
+    first_element: int = 0
+
+
+# By name in the file: the tensor that receives it, or several, such as q, k and v of one matrix.
+Destinations = Mapping[str, Tensor | Sequence[Portion]]
+_Target = tuple[Tensor, int, Writer]  # A portion, and what writes to it.
+
+
+class Transfer:
+    """Pieces of a stored tensor that has no destination are passed over."""
+
+    def __init__(self, destinations: Destinations, make_writer: Callable[[torch.device], Writer]) -> None:
+        self.pinning_failed = False
+        self.is_empty = not destinations
+        self.tensors: list[Tensor] = []
+        self._parameters: list[tuple[Tensor, Tensor]] = []  # Each with the view of it that is written.
+        self._pinned: list[Tensor] = []
+        self._borrowed: list[Tensor] = []
+        self._make_writer = make_writer
+        self._writers: dict[torch.device | None, Writer] = {}
+        self._targets: dict[str, Sequence[_Target]] = {}
+        whole_in_ram = {}
+        for name, destination in destinations.items():
+            if isinstance(destination, Tensor):
+                tensor, _, writer = target = self._add_target(destination, 0)
+                self._targets[name] = (target,)
+                if isinstance(writer, CpuWriter) and tensor.is_contiguous():
+                    whole_in_ram[name] = tensor
+            else:
+                self._targets[name] = [self._add_target(*portion) for portion in destination]
+        self.in_ram = RamTargets(whole_in_ram)
+        self.devices = [device for device in self._writers if device is not None]
+        self.card = next((writer for writer in self._writers.values() if isinstance(writer, CudaWriter)), None)
+        self.only_uploads = self.card is not None and len(self._writers) == 1
+        self._inference = any(map(Tensor.is_inference, self.tensors))
+
+    @property
+    def was_moved(self) -> bool:
+        """Whether a parameter has got other storage since, as from `Module.to`, which our writes do not reach."""
+        return not all(_share_storage(parameter, view) for parameter, view in self._parameters)
+
+    def _add_target(self, given: Tensor, first_element: int) -> _Target:
+        self.tensors.append(tensor := given.detach())
+        if type(given) is nn.Parameter:
+            self._parameters.append((given, tensor))
+        # A tensor subclass on the CPU may not keep its values at its address.
+        device = None if type(tensor) is not Tensor and tensor.is_cpu else tensor.device
+        if (writer := self._writers.get(device)) is None:
+            writer = self._writers[device] = PlainWriter() if device is None else self._make_writer(device)
+        return tensor, first_element, writer
+
+    def new_buffer(self) -> Buffer:
+        """It stays this transfer's until `finish`."""
+        if self.card is not None and not self.pinning_failed:
+            try:
+                self._pinned.append(memory := self.card.allocate_pinned(BUFFER_BYTES))
+                return Buffer(memory)
+            except RuntimeError:  # Uploads from ordinary memory are slower but still correct.
+                self.pinning_failed = True
+        self._borrowed.append(memory := borrow_buffer())
+        return Buffer(memory)
+
+    def disown_buffers(self) -> None:
+        """A read that was given up may yet write into one, so no later load gets them."""
+        self._borrowed.clear()
+
+    def write(self, span: Span, raw: Tensor, buffer: Buffer) -> None:
+        if not self.in_ram.copy(span, raw):
+            with torch.inference_mode(self._inference):  # Modes do not carry over from the caller's thread.
+                if not self.in_ram.cast(span, raw):
+                    self._write_parts(span, raw, buffer)
+
+    def _write_parts(self, span: Span, raw: Tensor, buffer: Buffer) -> None:
+        if self.card is not None and not is_pinned(raw):
+            raw = buffer.holding(raw)
+        batches: dict[Writer, list[Part]] = {}
+        for piece in span.pieces:
+            for destination, first_element, writer in self._targets.get(piece.tensor.name, ()):
+                if (part := _part_for(destination, first_element, piece, raw, span.start)) is not None:
+                    batches.setdefault(writer, []).append(part)
+        for writer, parts in batches.items():
+            fence = writer.write(parts)
+            if fence is not None:
+                buffer.fences.append(fence)
+
+    def finish(self) -> None:
+        for writer in self._writers.values():
+            writer.finish()
+        self._pinned.clear()
+        while self._borrowed:
+            return_buffer(self._borrowed.pop())
+
+
+def _share_storage(first: Tensor, second: Tensor) -> bool:
+    has_address = first.is_cpu or first.is_cuda
+    return first.device == second.device and (not has_address or first.data_ptr() == second.data_ptr())
+
+
+def _part_for(destination: Tensor, first_element: int, piece: Piece, raw: Tensor, raw_start: int) -> Part | None:
+    dtype = piece.tensor.dtype
+    origin = piece.tensor.start + first_element * dtype.itemsize
+    start, end = max(piece.start, origin), min(piece.end, origin + destination.numel() * dtype.itemsize)
+    if start >= end:
+        return None
+    return Part(destination, (start - origin) // dtype.itemsize, raw[start - raw_start : end - raw_start], dtype)
