@@ -25,7 +25,7 @@ from playwright.sync_api import Browser, Page, sync_playwright
 
 from bars import Bar, report, spread
 from warmload.manager.catalog.facts import KnownFacts
-from warmload.system.page_cache import drop_from_system_cache
+from warmload.system.page_cache import drop_from_page_cache
 
 FEW, MANY = 200, 2000
 TENSORS, TENSOR_BYTES = 1130, 2 * 768 * 4
@@ -60,7 +60,7 @@ def ask(url: str) -> bytes:
 @contextmanager
 def serving(models: Path, state: Path) -> Iterator[tuple[str, psutil.Process]]:
     for path in models.rglob("*.safetensors"):
-        drop_from_system_cache(path)
+        drop_from_page_cache(path)
     command = [sys.executable, "-m", "warmload", "ui", "--port", "0", "--models", str(models), "--state", str(state)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         assert server.stdout is not None
@@ -109,7 +109,7 @@ def idle_reads(browser: Browser, models: Path) -> int:
     with tempfile.TemporaryDirectory() as state, serving(models, Path(state)) as (url, server):
         wait_for_headers(page := open_table(browser, url, []), state)
         for path in [*models.rglob("*.safetensors"), *Path(state).glob("*.json")]:
-            drop_from_system_cache(path)
+            drop_from_page_cache(path)
         before = server.io_counters().read_bytes
         page.wait_for_timeout(IDLE_SECONDS * 1000)
         return server.io_counters().read_bytes - before

@@ -83,7 +83,7 @@ def main() -> int:
     parser.add_argument("--slow-runs", type=int, default=3)
     options = parser.parse_args()
     if options.device.type == "cuda" and not torch.cuda.is_available():
-        print("Skipped: torch finds no CUDA or ROCm card.")
+        print("Skipped: torch finds no CUDA or ROCm GPU.")
         return 0
     return report(measure(options))
 

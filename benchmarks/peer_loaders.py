@@ -60,9 +60,9 @@ def settings_for(device: torch.device) -> list[Setting]:
     if device.type == "cuda":
         settings += [
             fast("GPUDirect Storage", partial(_fastsafetensors, gpu_direct=True)),
-            Setting(MMAP, "onto the card", partial(_safetensors, backend="mmap", onto_device=True)),
-            Setting(PREAD, "onto the card", partial(_safetensors, backend="pread", onto_device=True)),
-            runai("onto the card", partial(_runai, onto_device=True)),
+            Setting(MMAP, "onto the GPU", partial(_safetensors, backend="mmap", onto_device=True)),
+            Setting(PREAD, "onto the GPU", partial(_safetensors, backend="pread", onto_device=True)),
+            runai("onto the GPU", partial(_runai, onto_device=True)),
             Setting("InstantTensor", "no copy", _instanttensor),
         ]
     return settings

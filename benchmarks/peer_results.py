@@ -32,7 +32,7 @@ class Result:
         return statistics.median(self.seconds)
 
 
-def bars_for(results: Sequence[Result], titles: Mapping[str, str], *, on_card: bool) -> Iterator[tuple[Bar, bool]]:
+def bars_for(results: Sequence[Result], titles: Mapping[str, str], *, on_gpu: bool) -> Iterator[tuple[Bar, bool]]:
     """Those of one file, each with whether it counts towards the geometric mean."""
     for storage, title in titles.items():
         found = {result.loader: result for result in results if result.storage == storage}
@@ -41,7 +41,7 @@ def bars_for(results: Sequence[Result], titles: Mapping[str, str], *, on_card: b
         ours, label = found[WARMLOAD], f"{results[0].file}, {title}"
         if peers := [result for name, result in found.items() if name not in (*_OURS, *_LIMITS)]:
             fastest = min(peers, key=lambda result: result.median)
-            if on_card and storage in (LOCAL, CACHED):
+            if on_gpu and storage in (LOCAL, CACHED):
                 yield _bar(label, ours, fastest, 1.0), True
             elif storage == CACHED:
                 yield _bar(label, ours, found.get(MMAP, fastest), 1.2), True

@@ -172,7 +172,7 @@ def main() -> int:
     results: list[Result] = []
     for path in options.files:
         found = list(contest.results_for(path))
-        bars = list(bars_for(found, titles, on_card=options.device.type == "cuda"))
+        bars = list(bars_for(found, titles, on_gpu=options.device.type == "cuda"))
         status |= report(bar for bar, _ in bars)
         if ratios := [bar.ratio for bar, is_in_mean in bars if is_in_mean]:
             mean = statistics.geometric_mean(ratios)

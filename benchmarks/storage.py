@@ -28,7 +28,7 @@ from warmload.convert.source import open_source
 from warmload.formats.contents import used_names
 from warmload.formats.shards import find_model, header_of
 from warmload.loader.load import Load
-from warmload.system.page_cache import drop_from_system_cache
+from warmload.system.page_cache import drop_from_page_cache
 from warmload.system.raw import flat_bytes
 from warmload.timing.recorder import Recorder
 
@@ -71,7 +71,7 @@ def staged(path: Path, scratch: Path, runs: int, slow_runs: int) -> Iterator[Bar
             staging.wait()
         if case == "on":
             shutil.rmtree(folder, ignore_errors=True)
-        drop_from_system_cache(path, *folder.glob("*.safetensors"))
+        drop_from_page_cache(path, *folder.glob("*.safetensors"))
         for tensor in tensors.values():
             tensor.zero_()
 
@@ -111,7 +111,7 @@ def converted(path: Path, scratch: Path, runs: int) -> Iterator[Bar]:
 
     def start_cold(case: str) -> None:
         output.unlink(missing_ok=True)
-        drop_from_system_cache(path)
+        drop_from_page_cache(path)
 
     cases = {"as it is": partial(command), "to fp16 without EMA": partial(command, "--dtype", "fp16", "--drop-ema")}
     times = in_turns({"copy": copy, **cases}, runs, start_cold)
@@ -130,10 +130,10 @@ def merged(folder: Path, scratch: Path, runs: int) -> Bar:
     def consolidate() -> None:
         theirs.mkdir()
         consolidate_safetensors_files(str(folder), str(theirs), dict.fromkeys(source.tensors, 1), os.cpu_count() or 1)
-        drop_from_system_cache(*theirs.iterdir())  # It writes them out, as ours does.
+        drop_from_page_cache(*theirs.iterdir())  # It writes them out, as ours does.
 
     def start_cold(case: str) -> None:
-        drop_from_system_cache(*(file.path for file in source.file.files))
+        drop_from_page_cache(*(file.path for file in source.file.files))
         ours.unlink(missing_ok=True) if case == "ours" else shutil.rmtree(theirs, ignore_errors=True)
 
     cases = {"ours": lambda: convert(plan_conversion(open_source(folder, ranks=2)), ours), "theirs": consolidate}

@@ -17,7 +17,7 @@ import psutil
 
 from bars import Bar, PeakMemory, check_extra_memory, report
 from warmload.cli.benchmark.baselines import PlainRead
-from warmload.system.page_cache import drop_from_system_cache
+from warmload.system.page_cache import drop_from_page_cache
 
 _WARM_BARS = {"a1111": 1.0, "forge": 1 / 5, "reforge": 1 / 10, "neo": None}
 _IMAGE = {"prompt": "a lighthouse", "seed": 1, "steps": 1, "width": 64, "height": 64, "sampler_name": "Euler"}
@@ -91,7 +91,7 @@ def cached_switches(stock: Host, warm: Host, names: list[str], runs: int, kind: 
 
 def hard_disk_switches(stock: Host, warm: Host, names: list[str], elsewhere: str) -> Iterator[Bar]:
     def cold(host: Host, name: str) -> float:
-        drop_from_system_cache(Path(host.entry(name)["filename"]))
+        drop_from_page_cache(Path(host.entry(name)["filename"]))
         return host.switch(name)
 
     warm.set(warmload_ram_budget="0")  # So that the next loads fill a cache, and its growth is known.
@@ -101,7 +101,7 @@ def hard_disk_switches(stock: Host, warm: Host, names: list[str], elsewhere: str
         if warm.entry(name)["sha256"] is not None:
             sys.exit(f"The host already knows the hash of {name}. Give it a name that it has never loaded.")
         path = Path(warm.entry(name)["filename"])
-        drop_from_system_cache(path)
+        drop_from_page_cache(path)
         began = time.perf_counter()
         PlainRead([path], 1, direct=False)()
         plain.append(time.perf_counter() - began)
@@ -112,7 +112,7 @@ def hard_disk_switches(stock: Host, warm: Host, names: list[str], elsewhere: str
     yield Bar("Hard disk, hash unknown", ours, "plain read", plain, 1.15)
     warm.set(warmload_ram_budget="0")
     warm.set(warmload_ram_budget="1000")
-    for name in (names[0], elsewhere):  # Stock's first switch is the faster: hashing fills the system's cache.
+    for name in (names[0], elsewhere):  # Stock's first switch is the faster: hashing fills the page cache.
         stock.switch(name)
     warm.switch(elsewhere)
     yield Bar("Hard disk, hash known", [cold(warm, names[0])], "stock", [cold(stock, names[0])], None)

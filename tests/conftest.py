@@ -4,7 +4,7 @@ import pytest
 from support import card as stand_in_card
 
 from warmload.loader import staging
-from warmload.store import entry
+from warmload.store import entry, ram
 from warmload.store.staged import folder
 from warmload.transfer import sources
 from warmload.transfer.spans import SPAN_BYTES

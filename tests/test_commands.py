@@ -8,7 +8,7 @@ from support.host import checkpoint
 
 from warmload.cli import main
 from warmload.cli.benchmark import baselines
-from warmload.system.page_cache import CAN_DROP_FROM_SYSTEM_CACHE
+from warmload.system.page_cache import CAN_DROP_FROM_PAGE_CACHE
 
 
 def test_inspect_describes_a_checkpoint(tmp_path, capsys):
@@ -47,7 +47,7 @@ def test_bench_times_every_state_beside_its_baselines(tmp_path, capsys):
     output = capsys.readouterr()
     first, _ = json.loads(output.out)
     cases = {(case["state"], case["loader"]): case["runs"] for case in first["cases"]}
-    for state in ("cold", "cached")[not CAN_DROP_FROM_SYSTEM_CACHE :]:
+    for state in ("cold", "cached")[not CAN_DROP_FROM_PAGE_CACHE :]:
         assert {(state, "Warmload"), (state, "safetensors"), (state, "plain read, 1 thread")} <= cases.keys()
     assert len(cases["warm", "Warmload"]) == len(cases["warm", "plain copy"]) == 2
     assert "%|" in output.err

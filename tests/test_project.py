@@ -30,7 +30,7 @@ def imports_of(path):
     ("imported", "allowed"),
     [
         (("modules.", "launch."), {"hosts"}),
-        (("warmload.hosts.",), {"hosts", "commands"}),
+        (("warmload.hosts.",), {"hosts", "cli"}),
         (("warmload.ui.", "gradio.", "fastapi."), {"hosts", "ui"}),
     ],
 )

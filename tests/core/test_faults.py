@@ -142,7 +142,7 @@ def test_a_stalled_mount_is_given_up(path, cache, monkeypatch, stage):
 
 def test_interrupt_ends_the_wait_for_a_stalled_mount(path, monkeypatch):
     monkeypatch.setattr(stalls, "SECONDS_IF_INTERRUPTED", 0.5)
-    monkeypatch.setattr(stalls.PATIENCE, "is_interrupted", lambda: True)
+    monkeypatch.setattr(stalls.STALL_LIMIT, "is_interrupted", lambda: True)
     with (
         faults.stalling(monkeypatch, math.inf) as hang,
         injecting(monkeypatch, "later read", hang),

@@ -226,6 +226,6 @@ def test_a_span_is_cast_into_views_and_touches_nothing_beside_them(tmp_path, mis
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_a_destination_that_is_too_small_is_not_overrun(dtype):
     stored, memory = {"a": noise(8)}, torch.ones(10, dtype=dtype)
-    spans = plan_spans(spans.header_for(stored).tensors.values())
-    Stream(sources.TensorSource(stored), spans, Transfer({"a": memory[:4]}, make_writer)).run()
+    planned = plan_spans(spans.header_for(stored).tensors.values())
+    Stream(sources.TensorSource(stored), planned, Transfer({"a": memory[:4]}, make_writer)).run()
     assert memory.tolist() == [*stored["a"][:4].tolist(), *[1] * 6]

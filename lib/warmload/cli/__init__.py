@@ -13,7 +13,7 @@ from .options import CommandError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A console's encoding may lack a file name's letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A console's encoding may lack a file name's characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(arguments)
     try:

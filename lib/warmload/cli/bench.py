@@ -64,8 +64,8 @@ def _measure(path: Path, device: torch.device, dtype: torch.dtype | None, runs: 
 def _describe(device: torch.device) -> str:
     if device.type == "cpu":
         return "cpu"
-    card = f"{torch.cuda.get_device_name(device)}; " if device.type == "cuda" else ""
-    return f"{device} ({card}{route_to(device).explanation})"
+    gpu = f"{torch.cuda.get_device_name(device)}; " if device.type == "cuda" else ""
+    return f"{device} ({gpu}{route_to(device).explanation})"
 
 
 def _lines(result: dict[str, Any]) -> list[str]:

@@ -13,7 +13,7 @@ from ..hub.locate import locate
 from ..system.identity import FileIdentity
 from .options import MODEL_HELP
 
-_SHOWN_METADATA_LETTERS = 100
+_SHOWN_METADATA_CHARACTERS = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,5 +61,7 @@ def _lines(facts: dict[str, Any]) -> list[str]:
     if facts["trailing_bytes"]:
         lines.append(f"  {format_bytes(facts['trailing_bytes'])} of padding follow the last tensor.")
     for name, value in facts["metadata"].items():
-        lines.append(f"  {name}: {value[:_SHOWN_METADATA_LETTERS]}{'...' * (len(value) > _SHOWN_METADATA_LETTERS)}")
+        lines.append(
+            f"  {name}: {value[:_SHOWN_METADATA_CHARACTERS]}{'...' * (len(value) > _SHOWN_METADATA_CHARACTERS)}"
+        )
     return lines

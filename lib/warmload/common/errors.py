@@ -11,7 +11,7 @@ _MEMORY_WORDS = (
     *("out of memory", "not enough memory", "allocate memory", "bad allocation", "bad_alloc", "status_alloc_failed"),
     *("not enough gpu video memory", "paging file is too small", "os error 1455", "error code: <1455>"),
 )
-_QUOTED_LETTERS = 200
+_QUOTED_CHARACTERS = 200
 
 
 class CheckpointError(Exception):
@@ -32,8 +32,8 @@ class ReadStoppedError(Exception):
 
 def quoted(name: object) -> str:
     """For a name from a file, which may be of any length."""
-    text = repr(name[: _QUOTED_LETTERS + 1] if isinstance(name, str | list) else name)
-    return text if len(text) <= _QUOTED_LETTERS else f"{text[:_QUOTED_LETTERS]}..."
+    text = repr(name[: _QUOTED_CHARACTERS + 1] if isinstance(name, str | list) else name)
+    return text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}..."
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -13,7 +13,7 @@ def is_in_range(peak: float, dtype: torch.dtype) -> bool:
 
 
 def peak_of(values: Tensor) -> float:
-    """The largest magnitude, found by the bits, which is many times faster than fp16 arithmetic on a processor."""
+    """The largest magnitude, found by the bits, which is many times faster than fp16 arithmetic on a CPU."""
     raw, width = values.view(-1).view(torch.uint8).numpy(), values.dtype.itemsize
     sign = 1 << (8 * width - 1)
     bits = max(int(raw.view(f"i{width}").max()), int(raw.view(f"u{width}").max()) - sign)

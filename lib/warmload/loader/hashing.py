@@ -16,7 +16,7 @@ from ..formats.zeros import ZeroScanner
 from ..system.files import open_for_reading, read_at
 from ..system.identity import FileIdentity
 from ..system.raw import as_memoryview
-from ..system.stalls import if_prompt, unless_stalled
+from ..system.stalls import if_responsive, unless_stalled
 from ..timing.activity import Activity
 from ..transfer.spans import SPAN_BYTES, Span
 
@@ -131,7 +131,7 @@ class HashJob:
         path, zeros = self.file.path, ZeroScanner()
         with explaining_os_errors(path), ExitStack() as stack:
             file = unless_stalled(path, lambda: open_for_reading(path))
-            stack.callback(if_prompt, file.close)
+            stack.callback(if_responsive, file.close)
             position = self._position
             while position < self.file.size and not self._cancelled:
                 if self._must_wait():

@@ -183,12 +183,12 @@ class Load:
 
 
 def _from_entry(entry: Entry, names: Collection[str], transfer: Transfer) -> Stream:
-    if transfer.only_uploads and entry.is_pinned:  # The card reads it. More threads would contend for Python.
+    if transfer.only_uploads and entry.is_pinned:  # The GPU reads it. More threads would contend for Python.
         return Stream(entry, entry.plan(names, must_fit_buffers=False), transfer, max_readers=1)
-    return Stream(entry, entry.plan(names, must_fit_buffers=transfer.card is not None), transfer)
+    return Stream(entry, entry.plan(names, must_fit_buffers=transfer.gpu is not None), transfer)
 
 
 def _pinning(cache: WarmCache, entry: Entry | None, transfer: Transfer) -> AbstractContextManager[None]:
-    if entry is None or transfer.card is None or not cache.may_pin or entry.is_pinned:
+    if entry is None or transfer.gpu is None or not cache.may_pin or entry.is_pinned:
         return nullcontext()
-    return pinning_meanwhile(entry.blocks, transfer.card, int(measure_memory().total * _PINNED_SHARE_OF_RAM))
+    return pinning_meanwhile(entry.blocks, transfer.gpu, int(measure_memory().total * _PINNED_SHARE_OF_RAM))

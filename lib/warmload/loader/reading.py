@@ -90,7 +90,7 @@ def read_staged(
 
 
 def read_ahead(file: FileIdentity, recorder: Recorder, job: HashJob | None = None) -> None:
-    """Reads a whole file of any format in order, so that another reader finds it in the system's cache."""
+    """Reads a whole file of any format in order, so that another reader finds it in the page cache."""
     spans = plan_raw_spans(0, file.size)
     read_original(file, recorder, spans, Transfer({}, make_writer), {}, hash_job=job, allow_direct=False)
 

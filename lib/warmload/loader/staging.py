@@ -144,7 +144,7 @@ class Staging:
         return self._disk_is_needed() or not all(job.load_is_over for job in self._jobs)
 
     def _is_worthwhile(self, source: FileIdentity, reading: Activity) -> bool:
-        """A slow drive's file may be in the system's cache just now, so its kind counts as well as its speed."""
+        """A slow drive's file may be in the page cache just now, so its kind counts as well as its speed."""
         path = source.files[0].path
         storage = drives.storage_of(path)
         is_slow = storage.kind == drives.HARD_DISK or not storage.sends_events

@@ -17,7 +17,7 @@ def witness_read(evidence: Evidence, reading: Activity, source: FileSource) -> N
         speed = reading.bytes / reading.seconds
         storage = source.storage.as_measured(speed, gains_from_overlap=source.gains_from_overlap)
         evidence.storage, evidence.storage_kind = storage.words, storage.kind
-    elif evidence.read_bytes and source.is_in_ram:  # A second pass, from the system's cache.
+    elif evidence.read_bytes and source.is_in_ram:  # A second pass, from the page cache.
         return
     evidence.read_bytes += reading.bytes
     evidence.read_seconds += reading.seconds

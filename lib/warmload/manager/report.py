@@ -38,11 +38,11 @@ def machine_facts() -> dict[str, str]:
         "RAM": f"{format_bytes(memory.total)}, with {memory.availability}",
     }
     for device, route in known_routes().items():
-        card = ""
+        gpu = ""
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
-            card = f"{properties.name}, {format_bytes(properties.total_memory)}; "
-        facts[str(device)] = card + route.explanation
+            gpu = f"{properties.name}, {format_bytes(properties.total_memory)}; "
+        facts[str(device)] = gpu + route.explanation
     return facts
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..common.paths import real_path
 from ..common.units import parse_gigabytes
-from ..system.stalls import if_prompt
+from ..system.stalls import if_responsive
 
 DEFAULT_LIMIT_GB = 50
 
@@ -32,5 +32,5 @@ def _real(folder: Path) -> Path:
     """The settings are read before each load, which must not wait for a slow drive. A late answer serves the next."""
     if folder not in _REAL_PATHS:
         _REAL_PATHS[folder] = folder
-        if_prompt(lambda: _REAL_PATHS.update({folder: Path(real_path(folder))}))
+        if_responsive(lambda: _REAL_PATHS.update({folder: Path(real_path(folder))}))
     return _REAL_PATHS[folder]

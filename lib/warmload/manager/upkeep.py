@@ -7,7 +7,7 @@ from contextlib import suppress
 from ..common.console import say
 from ..common.errors import CheckpointError
 from ..formats.shards import find_model
-from ..system.stalls import if_prompt
+from ..system.stalls import if_responsive
 from ..timing.log import explain
 from .catalog.catalog import Catalog, Model
 from .host import Host
@@ -90,7 +90,7 @@ class Upkeep:
         if not (is_held or (staging is not None and model.path in staging.versions)):
             return
         with suppress(CheckpointError):
-            if (file := if_prompt(lambda: find_model(model.path))) is not None:
+            if (file := if_responsive(lambda: find_model(model.path))) is not None:
                 cache.drop_other_versions(file)
                 if staging is not None:
                     staging.find(file)  # It removes a stale copy.

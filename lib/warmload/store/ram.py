@@ -42,7 +42,7 @@ class WarmCache:
         self.pinned: frozenset[Path] = frozenset()  # These give way to a lower budget alone, and last.
         self.expected: frozenset[Path] = frozenset()  # A running job will ask for these.
         self.budget_bytes = budget_bytes
-        self.may_pin = True  # Pages, for a card. It has nothing to do with pinned models.
+        self.may_pin = True  # Pages, for a GPU. It has nothing to do with pinned models.
 
     @property
     def budget_bytes(self) -> int:

@@ -87,7 +87,7 @@ else:
 def open_for_reading(path: Path, *, direct: bool = False) -> io.FileIO:
     """A handle for one thread: Windows runs one read at a time on a handle.
 
-    Direct reads bypass the system's file cache. Their offset, length and address must be whole pages.
+    Direct reads bypass the page cache. Their offset, length and address must be whole pages.
     """
     return io.FileIO(_open_descriptor(path, direct), "r")
 

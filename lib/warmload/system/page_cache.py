@@ -1,4 +1,4 @@
-"""Getting past the system's file cache, so that a measurement sees the drive."""
+"""Getting past the page cache, so that a measurement sees the drive."""
 
 import os
 import sys
@@ -7,10 +7,10 @@ from pathlib import Path
 from .files import open_for_reading, read_at
 from .raw import PAGE_BYTES, allocate, as_memoryview
 
-CAN_DROP_FROM_SYSTEM_CACHE = sys.platform in ("linux", "win32")
+CAN_DROP_FROM_PAGE_CACHE = sys.platform in ("linux", "win32")
 
 
-def drop_from_system_cache(*paths: Path) -> None:
+def drop_from_page_cache(*paths: Path) -> None:
     for path in paths:
         if sys.platform == "linux":
             with open_for_reading(path) as file:

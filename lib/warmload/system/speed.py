@@ -13,7 +13,7 @@ from ..common.units import MIB, format_bytes, format_seconds
 from .drives import storage_of
 from .files import open_for_reading, read_at
 from .identity import FileIdentity
-from .page_cache import CAN_DROP_FROM_SYSTEM_CACHE, drop_from_system_cache, supports_direct_reads
+from .page_cache import CAN_DROP_FROM_PAGE_CACHE, drop_from_page_cache, supports_direct_reads
 from .raw import PAGE_BYTES, allocate, as_memoryview
 
 _READ_BYTES = 8 * MIB
@@ -66,8 +66,8 @@ class _Trial:
         self._direct = supports_direct_reads(file.path)
 
     def stream(self, offsets: range, threads: int) -> float:
-        if not self._direct and CAN_DROP_FROM_SYSTEM_CACHE:
-            drop_from_system_cache(self.file.path)
+        if not self._direct and CAN_DROP_FROM_PAGE_CACHE:
+            drop_from_page_cache(self.file.path)
         shared = iter(offsets)
         with ThreadPoolExecutor(threads, thread_name_prefix="warmload-trial") as pool:
             results = list(pool.map(lambda _: self.read(shared, _READ_BYTES), range(threads)))

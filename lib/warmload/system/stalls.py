@@ -27,20 +27,20 @@ def may_pass(error: CheckpointError) -> bool:
     return isinstance(error, StalledError) or isinstance(error.__cause__, OSError)
 
 
-class Patience:
+class StallLimit:
     """One for the process. A host sets `is_interrupted` to follow its Interrupt button."""
 
     def __init__(self) -> None:
         self.is_interrupted: Callable[[], bool] = lambda: False
 
-    def has_run_out(self, seconds: float) -> bool:
+    def is_exceeded(self, seconds: float) -> bool:
         return seconds >= STALL_SECONDS or (seconds >= SECONDS_IF_INTERRUPTED and self.is_interrupted())
 
 
-PATIENCE = Patience()
+STALL_LIMIT = StallLimit()
 
 
-def if_prompt(call: Callable[[], Result]) -> Result | None:
+def if_responsive(call: Callable[[], Result]) -> Result | None:
     """For what can be done without, or may end by itself later."""
     with suppress(StalledError):
         return unless_stalled(Path(), call, lambda seconds: seconds >= _BRIEF_SECONDS)
@@ -48,7 +48,7 @@ def if_prompt(call: Callable[[], Result]) -> Result | None:
 
 
 def unless_stalled(
-    path: Path, call: Callable[[], Result], is_too_long: Callable[[float], bool] = PATIENCE.has_run_out
+    path: Path, call: Callable[[], Result], is_too_long: Callable[[float], bool] = STALL_LIMIT.is_exceeded
 ) -> Result:
     results: list[Result] = []
     errors: list[BaseException] = []

@@ -11,7 +11,7 @@ from .report import Evidence, LoadReport, Phase
 
 FORMAT_VERSION = 1
 KEPT_LOADS = 200
-_KEPT_LETTERS = 1000  # Of an error or a note, which may quote anything.
+_KEPT_CHARACTERS = 1000  # Of an error or a note, which may quote anything.
 
 Reports = list[LoadReport]
 
@@ -82,7 +82,7 @@ def _key(report: LoadReport) -> tuple[float, str, float]:
 
 
 def _failure(report: LoadReport) -> tuple[str, str]:
-    return report.checkpoint, (report.error or "")[:_KEPT_LETTERS]
+    return report.checkpoint, (report.error or "")[:_KEPT_CHARACTERS]
 
 
 def _stored(report: LoadReport) -> dict[str, Any]:
@@ -92,9 +92,9 @@ def _stored(report: LoadReport) -> dict[str, Any]:
     return vars(report) | {
         "phases": list(map(phase, report.phases)),
         "evidence": asdict(report.evidence),
-        "error": report.error and report.error[:_KEPT_LETTERS],
+        "error": report.error and report.error[:_KEPT_CHARACTERS],
         "missing": list(report.missing),
-        "notes": [note[:_KEPT_LETTERS] for note in report.notes],
+        "notes": [note[:_KEPT_CHARACTERS] for note in report.notes],
     }
 
 

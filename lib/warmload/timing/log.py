@@ -15,12 +15,12 @@ from .report import LoadReport
 from .verdicts import verdicts_on
 
 _LONG_LOAD_SECONDS = 2
-_DETAIL_LETTERS = 120
+_DETAIL_CHARACTERS = 120
 
 
 def explain(error: BaseException) -> str:
     if is_out_of_memory(error):
-        detail = str(error).partition("\n")[0][:_DETAIL_LETTERS] or type(error).__name__
+        detail = str(error).partition("\n")[0][:_DETAIL_CHARACTERS] or type(error).__name__
         return (
             f"Memory ran out ({detail}). Close other programs, or choose a smaller model. "
             "On Windows, let the system manage the paging file's size."

@@ -69,7 +69,7 @@ class Ring:
         """Grows to at most `size` buffers, and then waits for one to be given back."""
         with self._given_back:
             if self._resting and not self._resting[-1].fences:
-                return self._resting.pop()  # Still in the processor's cache.
+                return self._resting.pop()  # Still in the CPU's cache.
             self._given_back.wait_for(lambda: self._resting or self._size < size)
             if self._size >= size:
                 return self._resting.pop(0)  # Its upload is the likeliest to be over.

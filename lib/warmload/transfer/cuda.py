@@ -1,4 +1,4 @@
-"""The asynchronous path to a CUDA or ROCm card."""
+"""The asynchronous path to a CUDA or ROCm GPU."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -11,11 +11,11 @@ from ..system.raw import as_values, flat_bytes
 from .spans import BUFFER_BYTES
 from .writers import Fence, Part, write_elements
 
-_FOR_EVERY_CARD = 1  # cudaHostRegisterPortable
+_FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
 class CudaWriter:
-    """Uploads from pinned buffers on a side stream, and casts on the card.
+    """Uploads from pinned buffers on a side stream, and casts on the GPU.
 
     `runtime` is `torch.cuda`. Three waits keep this correct: the side stream for earlier work,
     each buffer for its fence, and the caller for the side stream.
@@ -34,7 +34,7 @@ class CudaWriter:
         self._stream.wait_stream(runtime.current_stream(device))
 
     def allocate_pinned(self, nbytes: int) -> Tensor:
-        with self._runtime.device(self._device):  # A new thread would otherwise wake the first card.
+        with self._runtime.device(self._device):  # A new thread would otherwise wake the first GPU.
             return pinned_bytes(nbytes)
 
     def pin_in_place(self, address: int, nbytes: int) -> Callable[[], None] | None:
@@ -46,7 +46,7 @@ class CudaWriter:
                 runtime.cudart().cudaHostUnregister(address)
 
         with runtime.device(device):
-            error = int(runtime.cudart().cudaHostRegister(address, nbytes, _FOR_EVERY_CARD))
+            error = int(runtime.cudart().cudaHostRegister(address, nbytes, _FOR_EVERY_GPU))
         return None if error else unpin
 
     def write(self, parts: Sequence[Part]) -> Fence:

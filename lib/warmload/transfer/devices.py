@@ -62,7 +62,7 @@ def default_device() -> torch.device:
 
 
 def _choose_route(device: torch.device) -> Route | None:
-    """None if memory ran out, which says nothing about the card."""
+    """None if memory ran out, which says nothing about the GPU."""
     runtime = cuda_runtime(device)
     if runtime is None:
         return Route(False, "plain copy")

@@ -1,4 +1,4 @@
-"""Choosing how many reads to keep in flight, and whether to bypass the system's file cache.
+"""Choosing how many reads to keep in flight, and whether to bypass the page cache.
 
 Drives misreport what they are, and a file may be cached in part, so both follow measurements:
 
@@ -16,7 +16,7 @@ DIRECT = 8
 MANY = 16
 
 _FASTER_THAN_ANY_HARD_DISK = 600e6
-# Below this, the next start of the web UI is better served by leaving the file in the system's cache.
+# Below this, the next start of the web UI is better served by leaving the file in the page cache.
 _WORTH_READING_DIRECT = 1e9
 _DIRECT_TRIALS = 3
 _STILL_CACHED = 0.4  # Of the best speed that reads have had without a drive.

@@ -1,4 +1,4 @@
-"""Pinning the cache's blocks where they lie, so that a card reads them without a copy through the ring."""
+"""Pinning the cache's blocks where they lie, so that a GPU reads them without a copy through the ring."""
 
 import threading
 import weakref
@@ -20,14 +20,14 @@ def is_pinned(raw: Tensor) -> bool:
 
 
 @contextmanager
-def pinning_meanwhile(blocks: Sequence[Tensor], card: CudaWriter, limit_bytes: int) -> Iterator[None]:
+def pinning_meanwhile(blocks: Sequence[Tensor], gpu: CudaWriter, limit_bytes: int) -> Iterator[None]:
     """Pins only while a load runs, since the driver would hold up an image. A later load does the rest."""
     load_has_ended = threading.Event()
 
     def pin_in_turn() -> None:
         with _one_thread_pins:
             for block in blocks:
-                if not is_pinned(block) and (load_has_ended.is_set() or not _pin(block, card, limit_bytes)):
+                if not is_pinned(block) and (load_has_ended.is_set() or not _pin(block, gpu, limit_bytes)):
                     return
 
     # A refusal stays on record in the thread that met it, and would fail that thread's next kernel.
@@ -40,9 +40,9 @@ def pinning_meanwhile(blocks: Sequence[Tensor], card: CudaWriter, limit_bytes: i
         thread.join()
 
 
-def _pin(block: Tensor, card: CudaWriter, limit_bytes: int) -> bool:
+def _pin(block: Tensor, gpu: CudaWriter, limit_bytes: int) -> bool:
     address, nbytes = block.data_ptr(), block.numel()
-    if sum(_pinned.copy().values()) + nbytes > limit_bytes or (unpin := card.pin_in_place(address, nbytes)) is None:
+    if sum(_pinned.copy().values()) + nbytes > limit_bytes or (unpin := gpu.pin_in_place(address, nbytes)) is None:
         return False
 
     def release(kept_until_unpinned: torch.UntypedStorage) -> None:

@@ -9,7 +9,7 @@ from .threads import cast_on_this_thread_only
 Task = Callable[[], None]
 
 
-class Crew:
+class ThreadPool:
     """A pool whose tasks may submit more. Unlike a ThreadPoolExecutor, it waits for them even after Ctrl+C."""
 
     def __init__(self) -> None:

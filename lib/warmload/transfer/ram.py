@@ -1,4 +1,4 @@
-"""Writing a span into ordinary tensors in RAM with few calls: each copy leaves the processor's cache cold for them."""
+"""Writing a span into ordinary tensors in RAM with few calls: each copy leaves the CPU's cache cold for them."""
 
 import ctypes
 

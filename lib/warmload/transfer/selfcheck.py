@@ -24,7 +24,7 @@ USUAL_CASES: Cases = (
     (torch.bfloat16, torch.float16, torch.contiguous_format),
     (torch.float16, torch.float32, torch.channels_last),
 )
-FP8_CASES: Cases = [  # Some builds of torch miscast small values to fp8 on Blackwell cards.
+FP8_CASES: Cases = [  # Some builds of torch miscast small values to fp8 on Blackwell GPUs.
     (stored, fp8, torch.contiguous_format)
     for stored in (torch.float32, torch.float16, torch.bfloat16)
     for fp8 in (torch.float8_e4m3fn, torch.float8_e5m2)

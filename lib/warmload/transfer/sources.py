@@ -20,7 +20,7 @@ from ..system.drives import storage_of
 from ..system.files import open_for_reading, read_at
 from ..system.identity import SHARD_STRIDE, FileIdentity
 from ..system.raw import PAGE_BYTES, copy_bytes, flat_bytes, memory_at
-from ..system.stalls import if_prompt, unless_stalled
+from ..system.stalls import if_responsive, unless_stalled
 from .pacing import FEW, Pacer
 from .probes import FileProbes
 from .spans import Span
@@ -126,7 +126,7 @@ class FileSource:
     def close(self) -> None:
         self._is_closed = True
         if self.may_stall:  # Closing asks the mount too.
-            if_prompt(lambda: self._close_idle_handles(math.inf))
+            if_responsive(lambda: self._close_idle_handles(math.inf))
         else:
             self._close_idle_handles(math.inf)
 

@@ -10,7 +10,7 @@ from ..system.stalls import StalledError
 from ..timing.activity import Activity
 from .buffers import Buffer, Ring
 from .pacing import FEW, MANY
-from .pool import Crew, Task
+from .pool import Task, ThreadPool
 from .sources import RAM_DEPTH, FileSource, Source
 from .spans import Span
 from .transfer import Transfer
@@ -44,7 +44,7 @@ class Stream:
         self._spans = spans
         self._max_readers = max_readers
         self._ring = Ring(transfer.new_buffer)
-        self._crew = Crew()
+        self._pool = ThreadPool()
         self._lock = threading.Lock()
         self._next_index = 0
         self._readers = 0
@@ -59,7 +59,7 @@ class Stream:
         self._before_each_read = before_each_read
         total = sum(span.nbytes for span in self._spans)
         try:
-            self._crew.run(self._hire, lambda: on_progress(self.reading.bytes, total), _PROGRESS_SECONDS)
+            self._pool.run(self._add_readers, lambda: on_progress(self.reading.bytes, total), _PROGRESS_SECONDS)
         finally:
             self.transfer.finish()
         on_progress(total, total)
@@ -68,26 +68,26 @@ class Stream:
     def _depth(self) -> int:
         return min(self._source.depth, self._max_readers)
 
-    def _hire(self) -> None:
+    def _add_readers(self) -> None:
         with self._lock:
             while self._readers < min(self._depth, len(self._spans) - self._next_index):
                 self._readers += 1
                 self._submit(self._read)
 
     def _submit(self, task: Task) -> None:
-        self._crew.submit(task, threads=self._readers + RAM_DEPTH)  # Readers alone would starve deliveries.
+        self._pool.submit(task, threads=self._readers + RAM_DEPTH)  # Readers alone would starve deliveries.
 
     def _read(self) -> None:
         while (span := self._next_span()) is not None:
             self._before_each_read()
             if not self._scatter(span):
                 self._fetch(span)
-            self._hire()
+            self._add_readers()
 
     def _next_span(self) -> Span | None:
         """None dismisses the reader: the work is done, or the depth has dropped."""
         with self._lock:
-            if self._crew.failed or self._next_index == len(self._spans) or self._readers > self._depth:
+            if self._pool.failed or self._next_index == len(self._spans) or self._readers > self._depth:
                 self._readers -= 1
                 return None
             span, *following = self._spans[self._next_index : self._next_index + 2]

@@ -50,8 +50,8 @@ class Transfer:
                 self._targets[name] = [self._add_target(*portion) for portion in destination]
         self.in_ram = RamTargets(whole_in_ram)
         self.devices = [device for device in self._writers if device is not None]
-        self.card = next((writer for writer in self._writers.values() if isinstance(writer, CudaWriter)), None)
-        self.only_uploads = self.card is not None and len(self._writers) == 1
+        self.gpu = next((writer for writer in self._writers.values() if isinstance(writer, CudaWriter)), None)
+        self.only_uploads = self.gpu is not None and len(self._writers) == 1
         self._inference = any(map(Tensor.is_inference, self.tensors))
 
     @property
@@ -71,9 +71,9 @@ class Transfer:
 
     def new_buffer(self) -> Buffer:
         """It stays this transfer's until `finish`."""
-        if self.card is not None and not self.pinning_failed:
+        if self.gpu is not None and not self.pinning_failed:
             try:
-                self._pinned.append(memory := self.card.allocate_pinned(BUFFER_BYTES))
+                self._pinned.append(memory := self.gpu.allocate_pinned(BUFFER_BYTES))
                 return Buffer(memory)
             except RuntimeError:  # Uploads from ordinary memory are slower but still correct.
                 self.pinning_failed = True
@@ -91,7 +91,7 @@ class Transfer:
                     self._write_parts(span, raw, buffer)
 
     def _write_parts(self, span: Span, raw: Tensor, buffer: Buffer) -> None:
-        if self.card is not None and not is_pinned(raw):
+        if self.gpu is not None and not is_pinned(raw):
             raw = buffer.holding(raw)
         batches: dict[Writer, list[Part]] = {}
         for piece in span.pieces:

@@ -78,7 +78,7 @@ class Benchmark:
         paths = self.paths
         if state == WARM:
             return self._warm_cases()
-        if state == COLD and not page_cache.CAN_DROP_FROM_SYSTEM_CACHE:
+        if state == COLD and not page_cache.CAN_DROP_FROM_PAGE_CACHE:
             self.skipped.append("cold: this system cannot drop one file from its cache")
             return []
         reads = [(1, False), (4, False)]
@@ -107,7 +107,7 @@ class Benchmark:
                 self._clear()  # A loader that wrote nothing must not pass on the last one's result.
             if case.state == COLD:
                 gc.collect()  # The system keeps the pages of a file that is still mapped.
-                page_cache.drop_from_system_cache(*self.paths, *case.own_files)
+                page_cache.drop_from_page_cache(*self.paths, *case.own_files)
             elif case.state == CACHED:
                 baselines.PlainRead(case.own_files or self.paths, 1, direct=False)()
             self._synchronize()

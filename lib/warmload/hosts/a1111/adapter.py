@@ -12,7 +12,7 @@ from ...common.console import say
 from ...common.errors import CheckpointError
 from ...loader.retry import retrying_with_room
 from ...system.identity import FileIdentity
-from ...system.stalls import if_prompt
+from ...system.stalls import if_responsive
 from ...timing.log import explain
 from ..patches import Function, Wrapper
 from ..webui import settings, web
@@ -153,7 +153,7 @@ class Adapter(WebUiAdapter):
         if blueprint is None or blueprint.file is None:
             return model
         with suppress(CheckpointError):
-            file = if_prompt(lambda: FileIdentity.of(info.filename)) or blueprint.file
+            file = if_responsive(lambda: FileIdentity.of(info.filename)) or blueprint.file
             is_other_version = file.path == blueprint.file.path and not file.is_same_file(blueprint.file)
             if is_other_version and file != self._refused_replacement:
                 self._refused_replacement = file

@@ -92,7 +92,7 @@ class ModelFile:
             self.read_ahead()
 
     def read_ahead(self) -> bool:
-        """Into the system's cache, for a reader that maps the file. False if it would not stay there."""
+        """Into the page cache, for a reader that maps the file. False if it would not stay there."""
         if self.identity.size > measure_memory().available:
             return False
         job = self.hash_job

@@ -23,7 +23,7 @@ def overwrite(switch: Switch) -> Any:
     sources = switch.module_sources(design)
     kept = {name for name, file in sources.items() if blueprint.holds(name, file)}
     if torch.cuda.is_initialized():
-        torch.cuda.synchronize()  # The card may still be reading weights that lie in RAM.
+        torch.cuda.synchronize()  # The GPU may still be reading weights that lie in RAM.
     written = blueprint.renew(model, {name: part for name, part in design.parts.items() if name not in kept})
 
     destinations: dict[ModelFile, dict[str, list[Portion]]] = {}

@@ -15,7 +15,7 @@ from ...common.console import say
 from ...manager.service import Service
 from ...manager.staging_options import parse_staging
 from ...store.budget import parse_budget
-from ...system.stalls import PATIENCE
+from ...system.stalls import STALL_LIMIT
 from ...timing.recorder import Progress, Recorder
 from ...timing.report import HASH
 from ..patches import Function, Patches, Wrapper
@@ -63,7 +63,7 @@ class WebUiAdapter(ABC):
         for owner, name, handler in wrappers:
             self._patches.wrap(owner, name, handler)
         self._read_settings()
-        PATIENCE.is_interrupted = lambda: bool(shared.state.job and getattr(shared.state, "interrupted", False))
+        STALL_LIMIT.is_interrupted = lambda: bool(shared.state.job and getattr(shared.state, "interrupted", False))
         script_callbacks.on_ui_settings(lambda: settings.register(self._apply_settings))
         web.register(self.host.manager, self.DROPDOWN, host_selects=not self.DROPDOWN_ACTS_ON_CHANGE)
 

@@ -15,7 +15,7 @@ from ...common.errors import BrokenDownloadError, CheckpointError
 from ...formats.damage import KNOWN_DAMAGE
 from ...loader.hashing import HashJob
 from ...system.identity import FileIdentity
-from ...system.stalls import if_prompt
+from ...system.stalls import if_responsive
 from ..patches import Function
 
 STORE = "warmload-hashed-files-1"  # A section of the host's own cache. The number is the format's version.
@@ -138,7 +138,7 @@ class Hashes:
         if (file := self._failed.get(info.filename)) is None:
             return
         with suppress(CheckpointError, OSError):
-            if if_prompt(lambda: FileIdentity.of(file.path)) == file:
+            if if_responsive(lambda: FileIdentity.of(file.path)) == file:
                 self.begin(info, file)
                 self.wait_for(info.filename)
                 if self._failed.pop(info.filename, None):

@@ -1,4 +1,4 @@
-"""Noticing a damaged copy at the pace of an NVMe drive, which a CRC cannot keep on a small processor."""
+"""Noticing a damaged copy at the pace of an NVMe drive, which a CRC cannot keep on a small CPU."""
 
 import threading
 from collections.abc import Iterable, Mapping
