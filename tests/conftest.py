@@ -1,7 +1,7 @@
 import threading
 
 import pytest
-from support import card as stand_in_card
+from support import gpu as stand_in_gpu
 
 from warmload.loader import staging
 from warmload.store import entry, ram
@@ -23,9 +23,9 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture
-def card(monkeypatch):
-    with stand_in_card.installed(monkeypatch) as card:
-        yield card
+def gpu(monkeypatch):
+    with stand_in_gpu.installed(monkeypatch) as gpu:
+        yield gpu
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ jobs:
             leave-out: ""
           # These overwrite or replace a model that may be open or mapped, which Windows refuses.
           - os: windows-latest
-            leave-out: --ignore tests/test_stateful.py --ignore tests/test_faults_in_hosts.py
+            leave-out: --ignore tests/hosts/test_stateful.py --ignore tests/hosts/test_faults_in_hosts.py
           - os: macos-latest
             leave-out: ""
     steps:

@@ -127,7 +127,7 @@ def restore(model, backup):
 
 
 def move(model, device):
-    """Like `model.to`, which keeps ties on a real card but not on the stand-in."""
+    """Like `model.to`, which keeps ties on a real GPU but not on the stand-in."""
     for slot in slots_of(model):
         if slot.tensor.device != device:
             slot.assign(slot.tensor.to(device))

@@ -40,7 +40,7 @@ def test_a_distributed_save_by_two_processes(tmp_path):
     dtypes = [torch.float32, torch.bfloat16, torch.float16, torch.int64] * 2
     whole = {f"t{n}": noise(*shape, dtype=dtypes[n], seed=n) for n, shape in enumerate(shapes)}
     safetensors.torch.save_file(whole, tmp_path / "whole.safetensors")
-    script = Path(__file__).parent / "support" / "distributed_save.py"
+    script = Path(__file__).parents[1] / "support" / "distributed_save.py"
     subprocess.run([sys.executable, "-P" if sys.version_info >= (3, 11) else "-I", script, tmp_path], check=True)
     assert len(list(tmp_path.glob("slices/*.safetensors"))) == 4
     assert differences(merged(tmp_path / "slices", tmp_path, "--ranks", "2"), whole) == []

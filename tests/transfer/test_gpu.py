@@ -1,4 +1,4 @@
-"""The same promises on a real card: `python run.py test -m gpu`."""
+"""The same promises on a real GPU: `python run.py test -m gpu`."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from warmload.system.identity import FileIdentity
 from warmload.transfer import cuda
 from warmload.transfer.devices import default_device, route_to
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm card")]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm GPU")]
 
 
 def test_the_self_check_passes():
@@ -20,7 +20,7 @@ def test_the_self_check_passes():
 
 @pytest.mark.parametrize("stored", FLOATS, ids=str)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_the_card_casts_as_the_cpu_does(tmp_path, stored, dtype):
+def test_the_gpu_casts_as_the_cpu_does(tmp_path, stored, dtype):
     tensors = {"odd": noise(3, dtype=torch.uint8), "scalar": noise()} | weights(dtype=stored, count=20)
     loaded = load_file(write(tmp_path / "a.safetensors", tensors, misalign=1), "cuda", dtype)
     assert all(tensor.is_cuda for tensor in loaded.values())
@@ -29,7 +29,7 @@ def test_the_card_casts_as_the_cpu_does(tmp_path, stored, dtype):
 
 @pytest.mark.parametrize("stored", FLOATS, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
-def test_the_card_casts_every_fp16_number_to_fp8_as_the_cpu_does(tmp_path, stored, dtype):
+def test_the_gpu_casts_every_fp16_number_to_fp8_as_the_cpu_does(tmp_path, stored, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
     tensors = {"all": values[values.isfinite()].to(stored)}
     assert differences(load_file(write(tmp_path / "a.safetensors", tensors), "cuda", dtype), tensors, dtype) == []
@@ -49,7 +49,7 @@ def test_switching_behind_a_busy_stream_in_place_and_in_little_vram(tmp_path):
     assert torch.cuda.max_memory_allocated() - resident < 64 * MIB
 
 
-def test_an_empty_module_is_materialised_on_the_card(tmp_path):
+def test_an_empty_module_is_materialised_on_the_gpu(tmp_path):
     module = module_for(weights(), device="meta")
     load_into(module, write(tmp_path / "a.safetensors", weights()), device="cuda")
     assert all(parameter.is_cuda for parameter in module.parameters())
@@ -57,7 +57,7 @@ def test_an_empty_module_is_materialised_on_the_card(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_the_cache_is_pinned_serves_the_card_and_is_unpinned_on_eviction(tmp_path, dtype):
+def test_the_cache_is_pinned_serves_the_gpu_and_is_unpinned_on_eviction(tmp_path, dtype):
     tensors, cache = weights(count=12, shape=(500, 2001, 3, 3)), WarmCache(10**9)
     path = write(tmp_path / "a.safetensors", tensors)
     for _ in range(2):  # The second round's blocks are likely to get the first one's addresses.

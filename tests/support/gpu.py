@@ -1,4 +1,4 @@
-"""A strict stand-in for a CUDA card: queued work runs only when something waits for it.
+"""A strict stand-in for a CUDA GPU: queued work runs only when something waits for it.
 
 So a buffer that is refilled before its upload was waited for gives wrong bytes, every time.
 Its tensors claim the device `lazy:0`, and keep their values in CPU tensors.
@@ -19,8 +19,8 @@ from warmload.transfer import cuda, devices
 
 DEVICE = torch.device("lazy", 0)
 FAILS_IN_INFERENCE_MODE = torch.__version__ < "2.3"
-OLD_TORCH = "the stand-in card fails in inference mode on a torch older than any fork's"
-needs_card_in_inference_mode = pytest.mark.skipif(FAILS_IN_INFERENCE_MODE, reason=OLD_TORCH)
+OLD_TORCH = "the stand-in GPU fails in inference mode on a torch older than any fork's"
+needs_gpu_in_inference_mode = pytest.mark.skipif(FAILS_IN_INFERENCE_MODE, reason=OLD_TORCH)
 
 _aten = torch.ops.aten
 _QUEUED = {_aten.zero_.default, _aten.fill_.Scalar, _aten.add_.Tensor, _aten.mul_.Tensor}
@@ -28,8 +28,8 @@ _UNINITIALISED = {_aten.empty.memory_format, _aten.empty_like.default, _aten.emp
 
 
 class Stream:
-    def __init__(self, card):
-        self._card = card
+    def __init__(self, gpu):
+        self._gpu = gpu
         self._queue = deque()
         self._queued = 0
 
@@ -38,12 +38,12 @@ class Stream:
         return len(self._queue)
 
     def enqueue(self, work):
-        with self._card.lock:
+        with self._gpu.lock:
             self._queue.append(work)
             self._queued += 1
 
     def run_until(self, position):
-        with self._card.lock, torch.inference_mode():
+        with self._gpu.lock, torch.inference_mode():
             while self._queued - len(self._queue) < position:
                 self._queue.popleft()()
 
@@ -65,7 +65,7 @@ class Event:
         self._stream.run_until(self._position)
 
 
-class Card:
+class Gpu:
     """Has the part of `torch.cuda` that the loader uses, and counts what crosses the bus."""
 
     current = None
@@ -182,7 +182,7 @@ class Card:
         if not isinstance(values, torch.Tensor):
             return values
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
-        tensor = torch.Tensor._make_wrapper_subclass(CardTensor, tuple(values.shape), device=DEVICE, **layout)
+        tensor = torch.Tensor._make_wrapper_subclass(GpuTensor, tuple(values.shape), device=DEVICE, **layout)
         storage = tensor.untyped_storage()  # `parameter.data = ...` carries this along, but no attribute.
         with self.lock:
             self._values[storage._cdata] = (StorageWeakRef(storage), values)
@@ -193,18 +193,18 @@ class Card:
     def _unwrap(self, value):
         if isinstance(value, torch.device) and value.type == DEVICE.type:
             return torch.device("cpu")
-        return self._values[value.untyped_storage()._cdata][1] if isinstance(value, CardTensor) else value
+        return self._values[value.untyped_storage()._cdata][1] if isinstance(value, GpuTensor) else value
 
 
-class CardTensor(torch.Tensor):
+class GpuTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
-        return Card.current.dispatch(operator, args, kwargs or {})
+        return Gpu.current.dispatch(operator, args, kwargs or {})
 
     def __repr__(self):
-        return f"CardTensor({list(self.shape)}, {self.dtype})"
+        return f"GpuTensor({list(self.shape)}, {self.dtype})"
 
 
 class _Allocations(TorchDispatchMode):
@@ -214,16 +214,16 @@ class _Allocations(TorchDispatchMode):
         kwargs = kwargs or {}
         named = (kwargs.get("device"), *args)
         if any(isinstance(value, torch.device) and value.type == DEVICE.type for value in named):
-            return Card.current.dispatch(operator, args, kwargs)
+            return Gpu.current.dispatch(operator, args, kwargs)
         return operator(*args, **kwargs)
 
 
 @contextmanager
 def installed(monkeypatch):
-    """Makes the loader treat the stand-in as a CUDA card that it has not met before."""
-    card = Card.current = Card()
+    """Makes the loader treat the stand-in as a CUDA GPU that it has not met before."""
+    gpu = Gpu.current = Gpu()
     monkeypatch.setattr(devices, "_routes", {})
-    monkeypatch.setattr(devices, "cuda_runtime", lambda device: card if device.type == DEVICE.type else None)
-    monkeypatch.setattr(cuda, "pinned_bytes", lambda nbytes: card.pin(nbytes))
+    monkeypatch.setattr(devices, "cuda_runtime", lambda device: gpu if device.type == DEVICE.type else None)
+    monkeypatch.setattr(cuda, "pinned_bytes", lambda nbytes: gpu.pin(nbytes))
     with _Allocations():
-        yield card
+        yield gpu

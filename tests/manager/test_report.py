@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import pytest
 import torch
-from support.card import DEVICE
 from support.files import weights, write
+from support.gpu import DEVICE
 from support.standalone import standalone
 
 from warmload import CheckpointError
@@ -77,18 +77,18 @@ def test_doctor_without_models_says_what_to_pass(tmp_path, capsys):
     assert (answer["disk"], "--models" in answer["report"]) == (None, True)
 
 
-def test_doctor_checks_a_card_and_measures_uploads(tmp_path, card, monkeypatch, capsys):
+def test_doctor_checks_a_gpu_and_measures_uploads(tmp_path, gpu, monkeypatch, capsys):
     monkeypatch.setattr(doctor, "usable_device", lambda name: DEVICE)
     assert main(["doctor", "--models", str(tmp_path), "--json"]) == 0
     answer = json.loads(capsys.readouterr().out)
     assert "self-check passed" in answer["report"]
     assert answer["upload"].keys() == {"Warmload", "plain copy"}
-    assert card.uploaded > 2 * 4 * 256 * 2**20
+    assert gpu.uploaded > 2 * 4 * 256 * 2**20
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm card")
-def test_doctor_on_a_real_card(tmp_path, capsys):
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm GPU")
+def test_doctor_on_a_real_gpu(tmp_path, capsys):
     assert main(["doctor", "--models", str(tmp_path), "--json"]) == 0
     answer = json.loads(capsys.readouterr().out)
     assert torch.cuda.get_device_name() in answer["report"]

@@ -327,7 +327,7 @@ def test_a_newer_versions_copy_is_left_alone(path, fast):
 
 @pytest.mark.parametrize("version", ["1", "2"])
 def test_a_copy_of_each_format_opens(version):
-    copy = read_copy(sample := Path(__file__).parent / "formats" / version / "staged.safetensors")
+    copy = read_copy(sample := Path(__file__).parents[1] / "support" / "stored" / version / "staged.safetensors")
     assert (copy.source.path.name, copy.source.size, len(copy.sha256)) == ("a.safetensors", 200, 64)
     assert (copy.source_header.shapes, copy.source_header.metadata) == ({"ema": (2,), "w": (2, 3)}, {"title": "x"})
     assert copy.serves({"w": torch.float16})

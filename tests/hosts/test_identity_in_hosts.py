@@ -14,7 +14,7 @@ from warmload.system.identity import FileIdentity
 from warmload.system.marks import Marks
 
 FIRST, TWIN = "first.safetensors", "a.safetensors"
-SAMPLE = Path(__file__).parent / "core" / "formats" / "2" / "host-cache.json"
+SAMPLE = Path(__file__).parents[1] / "support" / "stored" / "2" / "host-cache.json"
 
 
 @pytest.fixture(params=KINDS)

@@ -20,7 +20,8 @@ from warmload.timing.log import LoadLog
 from warmload.timing.recorder import Recorder
 from warmload.timing.report import HASH, READ
 
-FORMAT_1 = Path(__file__).parent / "formats" / "1"  # Never edit these: every later release must open them.
+# Never edit these: every later release must open them.
+FORMAT_1 = Path(__file__).parents[1] / "support" / "stored" / "1"
 
 
 def log_in(folder):

@@ -9,10 +9,10 @@ import pytest
 import torch
 from support import any_host, faults
 from support.any_host import KINDS, content, draw, stock_image, switch
-from support.card import DEVICE, FAILS_IN_INFERENCE_MODE, OLD_TORCH
 from support.faults import MEMORY_ERRORS, STAGES, STAGES_THAT_READ, injecting, raising
 from support.files import write
 from support.forks import checkpoint
+from support.gpu import DEVICE, FAILS_IN_INFERENCE_MODE, OLD_TORCH
 from support.waiting import wait_until
 
 from warmload import CheckpointError
@@ -116,7 +116,7 @@ def test_a_model_that_is_moved_in_mid_load_is_not_used(scene):
     def move_and_write(transfer, *arguments):
         if len(transfer.tensors) > 1 and has_moved.acquire(blocking=False):
             with torch.inference_mode(next(model.parameters()).is_inference()):
-                model._apply(torch.clone)  # What `to` does between RAM and a card.
+                model._apply(torch.clone)  # What `to` does between RAM and a GPU.
         write_span(transfer, *arguments)
 
     scene.host.adapter.host.manager.preload(B)
@@ -220,12 +220,12 @@ def test_reload_ui_at_any_stage(scene):
         scene.require_recovery()
 
 
-def test_failed_pinning(kind, tmp_path, card, monkeypatch):
+def test_failed_pinning(kind, tmp_path, gpu, monkeypatch):
     if kind != "a1111" and FAILS_IN_INFERENCE_MODE:
         pytest.skip(OLD_TORCH)
     scene, images = Scene(kind, tmp_path, 768, monkeypatch), []
     monkeypatch.setattr(cuda, "pinned_bytes", lambda nbytes: raising(MEMORY_ERRORS["VRAM"])())
-    monkeypatch.setattr(card, "cudaHostRegister", lambda *args: 2)
+    monkeypatch.setattr(gpu, "cudaHostRegister", lambda *args: 2)
     for warmload in (False, True):
         with any_host.start(kind, scene.folder, A, device=DEVICE, warmload=warmload) as host:
             images.append([switch(host, name) for name in (B, A, B)])

@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 import torch
-from support.card import DEVICE
 from support.files import noise, write
+from support.gpu import DEVICE
 from support.host import checkpoint, start
 from support.waiting import wait_until
 
@@ -54,7 +54,7 @@ def test_layers_that_a_script_adds_for_a_request_outlive_its_switch_and_no_other
     "setup",
     [{}, {"options": {"fp8_storage": True}}, {"device": DEVICE, "no_half_vae": True, "options": {"fp8_storage": True}}],
 )
-def test_a_second_pass_inherits_what_it_does_in_stock(models, card, second, setup):
+def test_a_second_pass_inherits_what_it_does_in_stock(models, gpu, second, setup):
     def image(warmload):
         with start(models, A, warmload=warmload, **setup) as host:
             return host.draw(while_preparing=partial(host.second_pass, second))

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.card import DEVICE, needs_card_in_inference_mode
 from support.files import noise, write, write_gguf, write_shards
 from support.forks import checkpoint, part, start
+from support.gpu import DEVICE, needs_gpu_in_inference_mode
 from support.waiting import wait_until
 
 from warmload import CheckpointError, load_file
@@ -24,7 +24,7 @@ CLIP, VAE = "cond_stage_model.", "first_stage_model."
 
 each_fork = pytest.mark.parametrize("kind", ["forge", "neo", "reforge"])
 each_forge = pytest.mark.parametrize("kind", ["forge", "neo"])
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm card")]
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm GPU")]
 
 
 @pytest.fixture(scope="module")
@@ -107,8 +107,8 @@ def test_the_cache_shares_nothing_with_a_model_that_adopts_tensors(kind, models)
 
 
 @each_fork
-@needs_card_in_inference_mode
-def test_resident_weights_cross_the_bus_once_and_the_first_upload_is_timed(kind, models, card):
+@needs_gpu_in_inference_mode
+def test_resident_weights_cross_the_bus_once_and_the_first_upload_is_timed(kind, models, gpu):
     (expected,) = stock_images(kind, models, [(B, None, {})])
     nbytes = sum(tensor.numel() * 2 for tensor in checkpoint(2).values())
     with start(kind, models, device=DEVICE) as host:
@@ -116,15 +116,15 @@ def test_resident_weights_cross_the_bus_once_and_the_first_upload_is_timed(kind,
         uploads = [phase for phase in host.last_load.phases if phase.name.startswith("Upload")]
         assert len(uploads) == 3
         assert sum(phase.bytes for phase in uploads) == pytest.approx(nbytes, rel=0.001)
-        host.switch(B, lora=1)  # The card's self-check runs here.
+        host.switch(B, lora=1)  # The GPU's self-check runs here.
         host.switch(A, lora=1)
-        card.reset_counts()
+        gpu.reset_counts()
         host.select(B)
         getattr(host.sd_models, "forge_model_reload", lambda: None)()
-        assert (card.uploaded, card.downloaded) == (pytest.approx(nbytes, rel=0.001), 0)
-        card.reset_counts()
+        assert (gpu.uploaded, gpu.downloaded) == (pytest.approx(nbytes, rel=0.001), 0)
+        gpu.reset_counts()
         assert host.draw() == expected
-        assert card.uploaded == 0
+        assert gpu.uploaded == 0
 
 
 CHANGES = {
@@ -196,7 +196,7 @@ def test_a_loras_patcher_that_outlives_the_switch_is_undone_by_the_host(kind, ma
         assert host.draw() == expected
 
 
-def test_a_part_of_a_model_that_reforge_has_unloaded_is_noticed(models, card):
+def test_a_part_of_a_model_that_reforge_has_unloaded_is_noticed(models, gpu):
     (expected,) = stock_images("reforge", models, [(B, None, {})])
     with start("reforge", models, device=DEVICE) as host:
         host.switch(A)
@@ -205,7 +205,7 @@ def test_a_part_of_a_model_that_reforge_has_unloaded_is_noticed(models, card):
         assert host.draw() == expected
 
 
-def test_a_model_that_reforge_has_unloaded_to_ram_is_uploaded_after_the_switch(models, card):
+def test_a_model_that_reforge_has_unloaded_to_ram_is_uploaded_after_the_switch(models, gpu):
     (expected,) = stock_images("reforge", models, [(B, None, {})])
     with start("reforge", models, device=DEVICE) as host:
         host.switch(A)
@@ -224,15 +224,15 @@ def test_a_lora_that_is_applied_on_the_fly_ends_with_the_switch(kind, models):
         assert host.draw() == expected
 
 
-@needs_card_in_inference_mode
-def test_the_cache_is_not_pinned_where_forge_needs_the_pinned_ram(models, card, monkeypatch):
+@needs_gpu_in_inference_mode
+def test_the_cache_is_not_pinned_where_forge_needs_the_pinned_ram(models, gpu, monkeypatch):
     with start("forge", models, device=DEVICE) as host:
         monkeypatch.setattr(host.module("warmload.hosts.forks.adapter"), "_PINNED_RAM_IS_SCARCE", True)
         for shared_swap in (False, True):
             host.module("backend.memory_management").PIN_SHARED_MEMORY = shared_swap
             for name in (A, B, A, B):
                 host.switch(name)
-            assert bool(card.registered) != shared_swap
+            assert bool(gpu.registered) != shared_swap
 
 
 @each_forge

@@ -8,8 +8,8 @@ import weakref
 
 import pytest
 import torch
-from support.card import DEVICE
 from support.files import noise, replace_with_older, write
+from support.gpu import DEVICE
 from support.host import checkpoint, start
 from support.waiting import wait_until
 
@@ -63,14 +63,14 @@ SETUPS = {
     "channels-last": {"opt_channelslast": True},
     "fp8": {"options": {"fp8_storage": True}},
     "padded prompts": {"options": {"pad_cond_uncond": True}},
-    "card": {"device": DEVICE},
-    "card, fp8": {"device": DEVICE, "options": {"fp8_storage": True}},
-    "card, medvram": {"device": DEVICE, "medvram": True},
+    "gpu": {"device": DEVICE},
+    "gpu, fp8": {"device": DEVICE, "options": {"fp8_storage": True}},
+    "gpu, medvram": {"device": DEVICE, "medvram": True},
 }
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_each_image_equals_a_fresh_stock_start(models, card, setup):
+def test_each_image_equals_a_fresh_stock_start(models, gpu, setup):
     turns = [(A, 0.5), (B, None), (FULL, 0.5), (ODD, 0.25), (SD2, 0.5), (PICKLE, None), (FULL, 0.5), (A, 0.5)]
     expected = {turn: fresh_stock_image(models, *turn, **SETUPS[setup]) for turn in set(turns)}
     assert len({image for image, _ in expected.values()}) == len(expected)
@@ -82,7 +82,7 @@ def test_each_image_equals_a_fresh_stock_start(models, card, setup):
         assert host.sd_models.files_read == [PICKLE]
 
 
-def test_an_external_vae_is_used_and_its_backup_stays_out_of_vram(models, card):
+def test_an_external_vae_is_used_and_its_backup_stays_out_of_vram(models, gpu):
     setup = {"device": DEVICE, "options": {"sd_vae": str(models / "vae.safetensors")}}
     expected = fresh_stock_image(models, B, **setup)
     with start(models, A, **setup) as host:
@@ -91,30 +91,30 @@ def test_an_external_vae_is_used_and_its_backup_stays_out_of_vram(models, card):
         assert all(tensor.is_cpu for tensor in host.model.base_vae.values())
 
 
-@pytest.mark.parametrize("setup", ["card", "card, fp8", "card, medvram"])
+@pytest.mark.parametrize("setup", ["gpu", "gpu, fp8", "gpu, medvram"])
 @pytest.mark.parametrize("name", [B, FULL, SD2])
-def test_peak_vram_exceeds_stock_by_one_buffer_at_most(models, card, no_collector, name, setup):
+def test_peak_vram_exceeds_stock_by_one_buffer_at_most(models, gpu, no_collector, name, setup):
     def peak(warmload):
         with start(models, A, warmload=warmload, **SETUPS[setup]) as host:
             held_by_an_extension = list(host.model.parameters())
-            card.reset_counts()
+            gpu.reset_counts()
             host.select(name)
             del held_by_an_extension
-            assert (card.allocated_bytes() > 0) == ("medvram" not in setup)
+            assert (gpu.allocated_bytes() > 0) == ("medvram" not in setup)
             host.sd_models.send_model_to_trash(host.model)
-            return card.peak_bytes
+            return gpu.peak_bytes
 
     assert peak(warmload=True) <= peak(warmload=False) + BUFFER_BYTES
 
 
-def test_a_switch_is_in_place_and_copies_nothing_back(models, card):
+def test_a_switch_is_in_place_and_copies_nothing_back(models, gpu):
     with start(models, A, device=DEVICE) as host:
         weight = host.model.model.diffusion_model.attn2.to_k.weight
-        card.reset_counts()
+        gpu.reset_counts()
         host.select(B)
         assert host.model.model.diffusion_model.attn2.to_k.weight is weight
-        assert card.downloaded == 0
-        assert card.uploaded < (models / B).stat().st_size
+        assert gpu.downloaded == 0
+        assert gpu.uploaded < (models / B).stat().st_size
 
 
 @pytest.mark.parametrize("name", [B, SD2, PICKLE])
@@ -200,7 +200,7 @@ def test_a_bad_file_is_refused_and_the_previous_model_stays(models, name, cause)
 
 
 @pytest.mark.parametrize("name", [B, SD2])
-def test_a_read_error_in_mid_load_restores_the_previous_model(models, card, no_collector, monkeypatch, name):
+def test_a_read_error_in_mid_load_restores_the_previous_model(models, gpu, no_collector, monkeypatch, name):
     real = sources.read_at
 
     def read_at(file, path, offset, *args, **kwargs):
@@ -209,16 +209,16 @@ def test_a_read_error_in_mid_load_restores_the_previous_model(models, card, no_c
         real(file, path, offset, *args, **kwargs)
 
     with start(models, SD2, device=DEVICE) as host:
-        larger_model = card.allocated_bytes()
+        larger_model = gpu.allocated_bytes()
         host.select(A)
         host.adapter.service.cache.clear()
         host.select(ODD)
         before = host.draw(0.5)
         monkeypatch.setattr(sources, "read_at", read_at)
-        card.reset_counts()
+        gpu.reset_counts()
         with pytest.raises(CheckpointError, match="no longer available"):
             host.select(name)
-        assert card.peak_bytes <= larger_model + BUFFER_BYTES
+        assert gpu.peak_bytes <= larger_model + BUFFER_BYTES
         assert host.draw(0.5) == before
 
 

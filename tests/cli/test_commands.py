@@ -68,8 +68,8 @@ def test_bench_notices_a_loader_that_writes_nothing(tmp_path, capsys, monkeypatc
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm card")
-def test_bench_names_the_card(tmp_path, capsys):
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm GPU")
+def test_bench_names_the_gpu(tmp_path, capsys):
     assert main(["bench", str(write(tmp_path / "a.safetensors", weights())), "--runs", "1"]) == 0
     assert torch.cuda.get_device_name() in capsys.readouterr().out
 
