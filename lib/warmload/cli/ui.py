@@ -7,7 +7,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from ..common.console import say
+from ..common.console import logger
 from ..common.state import STATE_FOLDER, state_folder_for
 from ..manager.catalog.samples import write_samples
 from ..manager.staging_options import DEFAULT_LIMIT_GB, parse_staging
@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> None:
         host.manager.start()
         stack.callback(host.manager.stop)
         app = make_app(host, has_samples=options.models is None)
-        say(f"Open http://{_LOOPBACK}:{listener.getsockname()[1]} in a browser. Ctrl+C stops it.")
+        logger.info("Open http://%s:%d in a browser. Ctrl+C stops it.", _LOOPBACK, listener.getsockname()[1])
         serve(app, listener)
 
 

@@ -1,17 +1,34 @@
-"""Printing users' text safely."""
+"""The package's logger, and the handler that prints its records on the console."""
 
+import logging
 import sys
-from typing import TextIO
+
+logger = logging.getLogger("warmload")
+hub_logger = logger.getChild("hub")
 
 
 def printable(text: str) -> str:
-    """File names and metadata may hold line breaks and a terminal's control codes."""
+    """The text without line breaks and control codes, which file names and metadata may hold."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def say(message: str, stream: TextIO | None = None) -> None:
-    """One console line, even where the console's encoding lacks a file name's characters."""
-    encoding = getattr(stream or sys.stdout, "encoding", None) or "utf-8"
-    print(
-        f"Warmload: {printable(message)}".encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True
-    )
+class ConsoleHandler(logging.Handler):
+    """Prints a record as one line, even where the console's encoding lacks a file name's characters."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # A download may precede a command's JSON, which must have the standard output to itself.
+        stream = sys.stderr if record.name == hub_logger.name else sys.stdout
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        try:
+            line = f"Warmload: {printable(record.getMessage())}"
+            print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        except Exception:
+            self.handleError(record)
+
+
+# The program may have set the logger up already, or another copy of this package may have.
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+if not logger.handlers:
+    logger.addHandler(ConsoleHandler())
+    logger.propagate = False  # A web UI's root handler would print each line again.

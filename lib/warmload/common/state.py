@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from filelock import FileLock
 
-from .console import say
+from .console import logger
 from .paths import real_path
 
 Value = TypeVar("Value")
@@ -105,7 +105,7 @@ class StateFile(Generic[Value]):
     def _complain(self, predicate: str) -> None:
         if (problem := f"{self.path.name} {predicate}.") != self.problem:
             self.problem = problem
-            say(problem)
+            logger.warning(problem)
 
 
 def _cause(error: Exception) -> str:

@@ -5,7 +5,6 @@ import math
 import os
 import re
 import shutil
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from huggingface_hub import constants
 
-from ..common.console import say
+from ..common.console import hub_logger
 
 
 class HubCache:
@@ -107,7 +106,7 @@ class HubCache:
             try:
                 stack.enter_context(lock.acquire(timeout=2))
             except Timeout:
-                say(f"Waiting for another process that is downloading from {self._repo}.", sys.stderr)
+                hub_logger.info("Waiting for another process that is downloading from %s.", self._repo)
                 stack.enter_context(lock.acquire(poll_interval=0.2))
             yield
 

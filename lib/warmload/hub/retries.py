@@ -5,7 +5,6 @@ No message quotes the client's errors, nor keeps them as its cause: they can hol
 
 import random
 import re
-import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,7 +14,7 @@ from typing import Any, TypeVar
 from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
-from ..common.console import say
+from ..common.console import hub_logger
 from ..common.errors import CheckpointError
 from .names import HubName
 
@@ -69,7 +68,7 @@ def persistently(name: HubName, request: Callable[[], Result], progress: Callabl
         if tries >= (MAX_TRIES if status or reached else _TRIES_WITHOUT_CONNECTION) or waited + wait > MAX_WAIT_SECONDS:
             raise _given_up(name, status, stated)
         answer = f"answered {status}" if status else "did not answer"
-        say(f"The hub {answer} for {name}. Trying again in {wait:.0f} s.", sys.stderr)
+        hub_logger.warning("The hub %s for %s. Trying again in %.0f s.", answer, name, wait)
         time.sleep(wait)
         waited += wait
 

@@ -9,7 +9,7 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
-from ..common.console import say
+from ..common.console import logger
 from ..common.errors import CheckpointError, ReadStoppedError, is_out_of_memory
 from ..common.units import MIB, format_bytes, format_seconds
 from ..system.memory import measure_memory
@@ -151,7 +151,7 @@ class Prefetcher:
             except Exception as error:
                 self.failures[job.paths[0]] = Failure(explain(error), is_out_of_memory(error))
                 if not isinstance(error, CheckpointError) and not is_out_of_memory(error):
-                    say(f"{job.name} could not be read ahead. {explain(error)}")
+                    logger.warning("%s could not be read ahead. %s", job.name, explain(error))
             with self._lock:
                 self.running = None
                 if is_unfinished and not job.is_cancelled:

@@ -1,5 +1,6 @@
 """Optimise and Merge: writing a smaller or a single file beside a model, which stays as it is."""
 
+import logging
 import os
 import threading
 import time
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..common.console import say
+from ..common.console import logger
 from ..common.errors import CheckpointError, ReadStoppedError
 from ..common.units import format_bytes
 from ..convert.companions import companion_in_the_way, draws_with_ema
@@ -110,7 +111,8 @@ class Optimiser:
             outcome = f"Writing {name} was cancelled, and nothing of it is left.", True
         except Exception as error:
             outcome = f"{name} was not written. {explain(error)}", False
-        say(outcome[0])
+        message, succeeded = outcome
+        logger.log(logging.INFO if succeeded else logging.ERROR, message)
         self.outcome, self.running = outcome, None
 
     def _unused_name(self, model: Model, folder: Path, stem: str) -> Path:

@@ -4,7 +4,7 @@ import threading
 import time
 from contextlib import suppress
 
-from ..common.console import say
+from ..common.console import logger
 from ..common.errors import CheckpointError
 from ..formats.shards import find_model
 from ..system.stalls import if_responsive
@@ -61,7 +61,7 @@ class Upkeep:
                     staging.refresh()
                     staging_due_at = time.monotonic() + _STAGING_SECONDS
             except Exception as error:
-                say(f"The list of models could not be brought up to date. {explain(error)}")
+                logger.warning("The list of models could not be brought up to date. %s", explain(error))
                 stopped.wait(_PIN_RETRY_SECONDS)
 
     def _notice_changes(self, before: dict[str, Model], after: dict[str, Model]) -> bool:

@@ -1,12 +1,13 @@
 """The recent loads of one host, for the console, the panel and the API."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from ..common.console import say
+from ..common.console import logger
 from ..common.errors import CheckpointError, is_out_of_memory
 from ..system.swapping import measure_swapping
 from .history import History, merged
@@ -62,7 +63,10 @@ class LoadLog:
         with self._lock:
             self._put(report)
         verdicts = verdicts_on(report, self.reports) if report.seconds >= _LONG_LOAD_SECONDS else []
-        say(" ".join([report.summary(), *(str(verdict) for verdict in verdicts[:1] if verdict.remedy)]))
+        line = report.summary()
+        if verdicts and verdicts[0].remedy:
+            line += f" {verdicts[0]}"
+        logger.log(logging.ERROR if report.error else logging.INFO, line)
 
     def amend(self, started_at: float, change: Callable[[LoadReport], LoadReport]) -> None:
         with self._lock:

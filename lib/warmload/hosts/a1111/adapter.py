@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from modules import devices, hashes, processing, sd_models, sd_models_config, sd_vae, shared, timer
 
-from ...common.console import say
+from ...common.console import logger
 from ...common.errors import CheckpointError
 from ...loader.retry import retrying_with_room
 from ...system.identity import FileIdentity
@@ -207,7 +207,7 @@ class Adapter(WebUiAdapter):
                 self._run_host_reload(switch, sd_models.reload_model_weights, True)
         except Exception:
             recovery.discard_running_model()  # Better no image than one from a mixture of two models.
-            say("No model is loaded. Choose a checkpoint to go on.")
+            logger.error("No model is loaded. Choose a checkpoint to go on.")
 
     @contextmanager
     def _switching(self, info: Any) -> Iterator[Switch]:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from modules import sd_models, sd_models_config, sd_vae, shared
 
-from ...common.console import say
+from ...common.console import logger
 from ...formats.contents import TEXT_ENCODER
 from ...formats.foreign import is_safetensors
 from ...loader.retry import release_frames, retrying_with_room
@@ -158,7 +158,7 @@ class ReforgeAdapter(ForkAdapter):
             elif sd_models.model_data.sd_model is None:
                 self._activate(original, previous)
         except Exception:
-            say("No model is loaded. Choose a checkpoint to go on.")
+            logger.error("No model is loaded. Choose a checkpoint to go on.")
 
     def _rehearsal(self) -> Rehearsal | str:
         loader = sd_models.forge_loader

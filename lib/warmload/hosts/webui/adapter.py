@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from modules import script_callbacks, scripts, sd_models, shared
 from torch import Tensor
 
-from ...common.console import say
+from ...common.console import logger
 from ...manager.service import Service
 from ...manager.staging_options import parse_staging
 from ...store.budget import parse_budget
@@ -79,7 +79,7 @@ class WebUiAdapter(ABC):
         if difference := first_difference(seams):
             notice = f"This {self.NAME} differs from the versions that Warmload knows ({difference}), so {or_else}."
             self.host.limitations.append(notice)
-            say(notice)
+            logger.warning(notice)
         return difference is None
 
     def _read_settings(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from modules import cache, hashes, sd_models, shared
 
-from ...common.console import say
+from ...common.console import logger
 from ...common.errors import BrokenDownloadError, CheckpointError
 from ...formats.damage import KNOWN_DAMAGE
 from ...loader.hashing import HashJob
@@ -142,7 +142,9 @@ class Hashes:
                 self.begin(info, file)
                 self.wait_for(info.filename)
                 if self._failed.pop(info.filename, None):
-                    say(f"{info.name} could not be read for its hash, so its images have none. Check its drive.")
+                    logger.warning(
+                        "%s could not be read for its hash, so its images have none. Check its drive.", info.name
+                    )
 
     def is_pending(self, filename: str) -> bool:
         return filename in self._pending
