@@ -324,3 +324,14 @@ def test_a_drive_that_cannot_resolve_paths_is_listed(models, monkeypatch):
         patch.setattr(os.path, "realpath", refuse)
         scan = folder.scan_folder(models, lambda name: True)
     assert sorted(scan.files) == ["a.safetensors", "xl/b.safetensors"]
+
+
+def test_a_watch_that_stops_itself_is_not_closed_again(models, monkeypatch):
+    emitter_class, closed = watchdog.observers.Observer()._emitter_class, []
+    close = emitter_class.on_thread_stop
+    monkeypatch.setattr(emitter_class, "on_thread_stop", lambda emitter: closed.append(close(emitter)))
+    (events := Events(lambda name: True, lambda: None)).listen_to({str(models): True})
+    (emitter,) = events._observer.emitters
+    emitter.stop()  # As it does when it takes its folder for deleted.
+    events.stop()
+    assert len(closed) == 1

@@ -1,6 +1,7 @@
 """Hearing of changes in folders, through watchdog. An event is only a hint to look again."""
 
 import os
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -36,6 +37,8 @@ class Events:
             self._observer.start()
             for folder, recursive in folders.items():
                 self._observer.schedule(self, folder, recursive=recursive)
+            for emitter in self._observer.emitters:
+                emitter.on_thread_stop = _only_once(emitter.on_thread_stop)
         except Exception as error:  # What macOS's backend raises is no OSError.
             self.stop()
             raise OSError(getattr(error, "strerror", None) or str(error)) from error
@@ -62,3 +65,14 @@ class Events:
 
     def _hears_all(self) -> bool:
         return not self._has_new_folder and all(emitter.is_alive() for emitter in self._observer.emitters)
+
+
+def _only_once(close: Callable[[], None]) -> Callable[[], None]:
+    """On Windows, watchdog 6 may close a folder's handle twice, when its number already stands for something else."""
+    first = threading.Lock()
+
+    def close_once() -> None:
+        if first.acquire(blocking=False):
+            close()
+
+    return close_once
