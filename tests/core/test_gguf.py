@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.files import gguf_text, write_gguf
 
-from warmload import CheckpointError
+from warmload import CheckpointError, load_file
 from warmload.checkpoint.gguf import MAX_ITEMS, MAX_NESTING, read_gguf_header
 from warmload.checkpoint.identity import FileIdentity
 
@@ -50,6 +50,11 @@ def test_each_tensor_is_found(tmp_path):
 def test_a_bad_header_is_explained(tmp_path, tensors, key, cause):
     with pytest.raises(CheckpointError, match=f"a.gguf .*{cause}"):
         read_gguf_header(FileIdentity.of(write_gguf(tmp_path / "a.gguf", tensors, [key])))
+
+
+def test_the_library_does_not_hand_out_its_packed_bytes(tmp_path):
+    with pytest.raises(CheckpointError, match="is a GGUF file"):
+        load_file(write_gguf(tmp_path / "a.gguf", TENSORS))
 
 
 def test_a_mutated_header_is_refused_or_lies_within_the_file(tmp_path):

@@ -1,6 +1,6 @@
 """Refusing a download that has a sound header and wrong weights: shifted by surplus bytes, or with holes."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache, partial
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from ..units import KIB, MIB, format_bytes
 from .damage import KNOWN_DAMAGE
 from .errors import BrokenDownloadError, changed_while_reading, explaining_os_errors, quoted
-from .foreign import SNIFF_BYTES, format_of, is_gguf, is_safetensors
+from .foreign import SNIFF_BYTES, format_of, is_safetensors
 from .gguf import read_gguf_header
 from .header import Header, StoredTensor, read_header
 from .holes import HoleFinder
@@ -25,10 +25,10 @@ _RECHECKED_BYTES = 4 * KIB
 _LET_IT_FINISH = "as an unfinished download does. Let it finish, or download the model again."
 
 
-def checked_header(file: FileIdentity) -> Header:
-    """The header of one safetensors or GGUF file, after the checks that need only its end."""
+def checked_header(file: FileIdentity, read: Callable[[FileIdentity], Header] = read_header) -> Header:
+    """The header of one file, after the checks that need only its end."""
     require_no_known_damage(file)
-    header = _read_any_header(file)
+    header = read(file)
     data_end = file.size - header.trailing_bytes
     if header.trailing_bytes and not _ends_in_padding(file, header):
         raise BrokenDownloadError(
@@ -48,9 +48,8 @@ def require_no_holes(model: FileIdentity, scanner: ZeroScanner) -> None:
     for shard, file in enumerate(model.files):
         base = shard * SHARD_STRIDE
         own = [Extent(run.start - base, run.end - base) for run in runs if run.start // SHARD_STRIDE == shard]
-        if not own or _is_pickle(file):
+        if not own or (header := _header_again(file)) is None:
             continue
-        header = _header_again(file)
         if hole := _first_hole(file, header, own, {limit - base for limit in limits}):
             KNOWN_DAMAGE.add(file, message := _describe(file, header, hole), hole.start)
             raise BrokenDownloadError(message)
@@ -106,18 +105,13 @@ def _describe(file: FileIdentity, header: Header, hole: Extent) -> str:
     return f"{file.path.name} has {where}, {_LET_IT_FINISH}"
 
 
-def _read_any_header(file: FileIdentity) -> Header:
-    return read_gguf_header(file) if is_gguf(file.path.name) else read_header(file)
-
-
-_header_again = lru_cache(maxsize=2)(_read_any_header)  # Only a file with long runs of zeros needs it.
-
-
-def _is_pickle(file: FileIdentity) -> bool:
-    """By its first bytes too, since the library reads safetensors under any name."""
-    if is_gguf(file.path.name) or is_safetensors(file.path.name):
-        return False
-    return format_of(_read(file, 0, min(SNIFF_BYTES, file.size))) != ".safetensors"
+@lru_cache(maxsize=2)
+def _header_again(file: FileIdentity) -> Header | None:
+    """Only a file with long runs of zeros needs it. A pickle has none."""
+    found = format_of(_read(file, 0, min(SNIFF_BYTES, file.size)))
+    if found == ".gguf":
+        return read_gguf_header(file)
+    return read_header(file) if found == ".safetensors" or is_safetensors(file.path.name) else None
 
 
 def _slice(data: memoryview, start: int, end: int) -> bytes:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .errors import CheckpointError, IncompleteError, cut_short, explaining_os_errors
 from .foreign import SNIFF_BYTES, ZIP_START, describe_foreign, format_of, is_gguf
+from .gguf import read_gguf_header
 from .identity import FileIdentity
 from .integrity import checked_header, require_no_known_damage
 from .stalls import unless_stalled
@@ -13,7 +14,7 @@ from .stalls import unless_stalled
 def require_plausible(path: Path) -> None:
     file = FileIdentity.of(path)
     if is_gguf(path.name):
-        checked_header(file)
+        checked_header(file, read_gguf_header)
         return
     require_no_known_damage(file)
 

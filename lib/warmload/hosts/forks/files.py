@@ -13,7 +13,6 @@ from ...checkpoint.contents import Contents, identify, part_of, refuse_add_ons, 
 from ...checkpoint.errors import CheckpointError
 from ...checkpoint.foreign import is_gguf, is_safetensors
 from ...checkpoint.identity import FileIdentity
-from ...checkpoint.integrity import checked_header
 from ...checkpoint.packed import require_plausible
 from ...load import Load
 from ...loading.hashing import HashJob
@@ -38,7 +37,7 @@ class ModelFile:
         self._service = service
         self.shapes: dict[str, tuple[int, ...]] = {}
         if is_gguf(filename):
-            checked_header(self.identity)
+            require_plausible(self.identity.path)
             self.shapes = _gguf_shapes(self.identity)
         elif is_safetensors(filename):
             self.load = service.open(self.identity, recorder)
