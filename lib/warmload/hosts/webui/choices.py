@@ -21,6 +21,7 @@ SEAMS: Seams = {
     "modules.sd_models": {"get_closet_checkpoint_match": PRESENT},
 }
 CHECKPOINT_OPTION = "sd_model_checkpoint"
+_PART_OPTIONS = ("sd_vae", "sd_text_encoder", "forge_additional_modules")
 _FILE_NAME = re.compile(r"(.+\.(?:safetensors|ckpt|gguf))(?:\s*\[[^]]+])?", re.IGNORECASE)
 
 
@@ -43,6 +44,9 @@ class Choices:
         return result
 
     def check_job(self, p: Any) -> None:
+        for option in _PART_OPTIONS:  # After the job, the host puts back only those that it has stored before.
+            if option in p.override_settings and option in shared.opts.data_labels:
+                shared.opts.data.setdefault(option, getattr(shared.opts, option))
         name = p.override_settings.get(CHECKPOINT_OPTION)
         if name != shared.opts.data.get(CHECKPOINT_OPTION):
             require_listed(name)
