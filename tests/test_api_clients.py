@@ -117,6 +117,15 @@ def test_a_file_name_is_not_taken_for_the_end_of_another(api):
 
 
 @hosts_with_modules
+def test_stale_options_that_are_posted_back_refuse_nothing(api, monkeypatch):
+    monkeypatch.setattr(api.host, "select", lambda: None)  # The real host skips values that have not changed.
+    stale = {"sd_model_checkpoint": "stale.safetensors", "forge_additional_modules": ["stale.safetensors"]}
+    api.host.shared.opts.data.update(stale)
+    api.set(**stale, warmload_ram_budget="2")
+    assert api.host.shared.opts.warmload_ram_budget == "2"
+
+
+@hosts_with_modules
 def test_a_bad_or_unlisted_module_is_refused(api, images, tmp_path):
     whole = write(tmp_path / "whole.vae.safetensors", forks.part(3, "first_stage_model."))
     (cut := tmp_path / "cut.vae.safetensors").write_bytes(whole.read_bytes()[:-9])

@@ -172,11 +172,36 @@ def test_large_blanks_and_masks_load(tmp_path):
 
 def test_a_hole_between_rows_is_known_by_its_other_marks(tmp_path):
     aligned = {f"w{index}": noise(600, 2048, seed=index) for index in range(6)}
-    for name, (start, end) in {"pieces": (2 * MIB, 3 * MIB), "end": (2 * MIB, 99 * MIB)}.items():
+    holes = {"one": (MIB, 2 * MIB), "two": (2 * MIB + 16 * KIB, 3 * MIB), "end": (8 * MIB, 99 * MIB)}
+    for name, (start, end) in holes.items():
         convert(
             plan_conversion(open_source(write(tmp_path / f"{name}.sft", aligned))), tmp_path / f"{name}.safetensors"
         )
         assert is_refused(blank(tmp_path / f"{name}.safetensors", start, end))
+
+
+@pytest.mark.parametrize("arrived", [0, 50_000, 12_288 * 9])
+def test_a_download_that_has_hardly_begun(tmp_path, arrived):
+    norms = {f"norm{index}": noise(3072, dtype=torch.float32, seed=index) for index in range(20)}
+    path = write(tmp_path / "a.safetensors", {f"model.diffusion_model.{n}": t for n, t in (norms | LAYERS).items()})
+    assert is_refused(blank(path, header_of(find_model(path)).data_start + arrived, 99 * MIB))
+
+
+def test_blanks_that_look_like_holes_load(tmp_path):
+    embedding, absmax, padded, dead = noise(900, 768), noise(6400, 48).float(), noise(MIB), noise(200, 768)
+    embedding[500:], absmax[11:5000], padded[700_001:], dead[50:150] = 0, 0, 0, 0
+    dead[50, 30] = 1
+    tensors = {"dead": dead, "w.absmax": absmax.view(-1), "padded": padded} | LAYERS | {"embedding": embedding}
+    tensors |= {f"blank{index}": torch.zeros(400, 1024) for index in range(3)}
+    assert differences(load_file(write(tmp_path / "a.safetensors", tensors)), tensors) == []
+
+
+@pytest.mark.parametrize("surplus", [625, 639, 640])
+def test_zeros_that_were_pushed_out_are_no_padding(tmp_path, surplus):
+    whole = (path := write(tmp_path / "a.safetensors", {"w": noise(99, 99), "b": torch.zeros(160)})).read_bytes()
+    path.write_bytes(whole[:5000] + b"x" * surplus + whole[5000:])
+    with pytest.raises(CheckpointError, match=SHIFTED):
+        load_file(path)
 
 
 def test_a_hole_in_a_packed_matrix(tmp_path):
@@ -280,7 +305,7 @@ def test_meant_zeros_cost_no_second_read(tmp_path, monkeypatch):
     looks, read_range = [], integrity._read_range
     monkeypatch.setattr(integrity, "_read_range", lambda *arguments: looks.append(1) or read_range(*arguments))
     assert differences(load_file(write(tmp_path / "lora.safetensors", lora)), lora) == []
-    assert len(looks) == 1  # The end of the file.
+    assert len(looks) == 2  # The file's first bytes and its last.
 
 
 def test_the_hash_finds_a_hole_in_a_file_that_no_load_reads(tmp_path):

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
 from ..units import KIB, MIB
+from .contents import BARE_MODEL, CHECKPOINT, identify
 from .header import StoredTensor
 from .zeros import MIN_RUN_BYTES, Extent, leading_zeros
 
@@ -21,12 +22,17 @@ BACKWARDS, FORWARDS = -1, 1
 _MIN_ROW_ELEMENTS = 64  # A kernel's own height and width are no rows.
 _PACKED_BYTES = 1 * MIB  # A flat tensor of this size is a packed matrix, as in NF4.
 _PACKED_ROW_ELEMENTS = 32
+_SCALES_OF_BLOCKS = ("absmax", "scale", "scales")  # Their rows may have any length.
+_VALUE_BYTES = 8
+_PIECE_BYTES = 256 * KIB  # The least that a torrent of a model has.
+_NEAR_BYTES = 64
 _MAX_CONTEXT_BYTES = 256 * KIB
 _LOOKS_FOR_A_TENSOR = 4  # A sparse one has thousands of runs.
 _PROBE_BYTES = 4 * KIB
 _LOST_END_BYTES = 4 * MIB
 _LOST_END_TENSORS = 3
 _LOST_END_PROBES = 16
+_NEARLY_ALL = 0.9
 _ZEROS = re.compile(b"\0+")
 
 
@@ -53,30 +59,36 @@ class HoleFinder:
 
     def _is_hole(self, run: Extent) -> bool:
         first, last = self._tensor_around(run.start), self._tensor_around(run.end)
-        if first and self._cuts_row(first, run.start, BACKWARDS):
+        if first and self._cuts_row(first, run.start, BACKWARDS) and not _is_padding(first, run.end - first.end):
             return True
-        if last and self._cuts_row(last, run.end, FORWARDS):
+        if last and self._cuts_row(last, run.end, FORWARDS) and not _is_padding(last, last.start - run.start):
             return True
         # An edge may fall between two rows by chance, and in a file that is aligned to pages it often does.
-        if first is None or first.end - run.start < MIN_RUN_BYTES:
-            return False
         if run.end == self._data.end:
-            return self._is_lost_end(first)
-        is_in_pieces = all(min(edge % MIN_RUN_BYTES, -edge % MIN_RUN_BYTES) < 8 for edge in run)
-        return is_in_pieces and last is not None and last is not first and run.end - last.start >= MIN_RUN_BYTES
-
-    def _is_lost_end(self, first: StoredTensor) -> bool:
-        """Whether much follows a tensor, and only zeros. `_follow` may have stepped over some values."""
-        later = self._tensors[bisect_left(self._starts, first.end) :]
-        if len(later) < _LOST_END_TENSORS or self._data.end - first.end < _LOST_END_BYTES:
+            return (first is not None and _is_on_grid(run.start, MIB)) or self._is_lost_end(run, first)
+        if first is None or last is None:
             return False
-        probed = [first, *later[:: len(later) // _LOST_END_PROBES + 1]]
-        return not any(any(self._look(t.end, BACKWARDS, _PROBE_BYTES, Extent(t.start, t.end))) for t in probed)
+        is_deep_in_two = first is not last and min(first.end - run.start, run.end - last.start) >= MIN_RUN_BYTES
+        return all(_is_on_grid(edge, MIN_RUN_BYTES if is_deep_in_two else _PIECE_BYTES) for edge in run)
+
+    def _is_lost_end(self, run: Extent, first: StoredTensor | None) -> bool:
+        """Whether a run to the end of the file is too unlike a part that was blanked."""
+        later = self._tensors[bisect_left(self._starts, run.start) :]
+        if len(later) < _LOST_END_TENSORS or self._data.end - later[0].start < _LOST_END_BYTES:
+            return False
+        share = run.nbytes / self._data.nbytes
+        if first is None:
+            shapes = {tensor.name: tensor.shape for tensor in later}
+            is_lost = share >= _NEARLY_ALL and identify(shapes).kind in (CHECKPOINT, BARE_MODEL, "VAE")
+        else:
+            is_lost = share >= 1 / 2 or _is_flat(first) or _is_on_grid(run.start, _PROBE_BYTES)
+        probed = [first or later[0], *later[:: len(later) // _LOST_END_PROBES + 1]]  # `_follow` may skip values.
+        return is_lost and not any(any(self._look(t.end, BACKWARDS, _PROBE_BYTES, _extent(t))) for t in probed)
 
     def _tensor_around(self, offset: int) -> StoredTensor | None:
-        """None at a tensor's bounds."""
-        index = bisect_left(self._starts, offset) - 1
-        return self._tensors[index] if index >= 0 and offset < self._tensors[index].end else None
+        """None at a tensor's bounds, or as near to them as a value's own zero bytes reach."""
+        index = bisect_left(self._starts, offset - _VALUE_BYTES) - 1
+        return self._tensors[index] if index >= 0 and offset + _VALUE_BYTES < self._tensors[index].end else None
 
     def _cuts_row(self, tensor: StoredTensor, edge: int, outwards: int) -> bool:
         """Whether the run takes more of a row than the zeros beside it explain, as sparse values or padding would."""
@@ -85,10 +97,11 @@ class HoleFinder:
         if taken <= chance or self._looks[tensor.name] == _LOOKS_FOR_A_TENSOR:
             return False
         self._looks[tensor.name] += 1
-        beside = self._look(edge, outwards, min(row + KIB, _MAX_CONTEXT_BYTES), Extent(tensor.start, tensor.end))
+        beside = self._look(edge, outwards, min(row + KIB, _MAX_CONTEXT_BYTES), _extent(tensor))
         taken = (taken + leading_zeros(beside)) % row  # The scanner may miss the last few bytes of a run.
         longest = max(map(len, _ZEROS.findall(beside)), default=0)
         is_dense = len(beside) >= min(row, _MAX_CONTEXT_BYTES) and 4 * longest < len(beside)
+        is_dense &= bytes(_NEAR_BYTES // 4) not in beside[:_NEAR_BYTES]  # A row may be dead but for a few values.
         return is_dense and taken > chance + 4 * longest
 
     def _follow(self, edge: int, outwards: int) -> int:
@@ -113,8 +126,26 @@ class HoleFinder:
 
 
 def _row_bytes(tensor: StoredTensor) -> int:
+    if _is_flat(tensor):
+        is_packed = tensor.nbytes >= _PACKED_BYTES and not tensor.name.endswith(_SCALES_OF_BLOCKS)
+        return tensor.dtype.itemsize * (_PACKED_ROW_ELEMENTS if is_packed else 1)
     sizes = [size for size in tensor.shape if size > 1]
-    if len(sizes) < 2:
-        return tensor.dtype.itemsize * (_PACKED_ROW_ELEMENTS if tensor.nbytes >= _PACKED_BYTES else 1)
     rows = [math.prod(sizes[axis:]) for axis in range(1, len(sizes))]
     return tensor.dtype.itemsize * min((row for row in rows if row >= _MIN_ROW_ELEMENTS), default=rows[0])
+
+
+def _is_flat(tensor: StoredTensor) -> bool:
+    return sum(size > 1 for size in tensor.shape) < 2
+
+
+def _is_padding(tensor: StoredTensor, bytes_beyond: int) -> bool:
+    """Whether a run fills up one end of a flat tensor, and goes no further."""
+    return _is_flat(tensor) and 0 <= bytes_beyond < MIN_RUN_BYTES
+
+
+def _is_on_grid(offset: int, step: int) -> bool:
+    return min(offset % step, -offset % step) < _VALUE_BYTES
+
+
+def _extent(tensor: StoredTensor) -> Extent:
+    return Extent(tensor.start, tensor.end)

@@ -15,7 +15,7 @@ from .header import Header, StoredTensor, read_header
 from .holes import HoleFinder
 from .identity import SHARD_STRIDE, FileIdentity
 from .stalls import unless_stalled
-from .zeros import MIN_RUN_BYTES, Extent, ZeroScanner
+from .zeros import MIN_RUN_BYTES, Extent, ZeroScanner, leading_zeros
 
 MAX_PADDING_BYTES = 16 * MIB
 
@@ -90,8 +90,9 @@ def _ends_in_padding(file: FileIdentity, header: Header) -> bool:
     if any(trailer := _read(file, data_end, file.size)):
         return not trailer.strip(_PADDING)
     # Zeros may be the last weights themselves, if the model ends in zeros.
-    fits_last_tensors = any(tensor.start == data_end - len(trailer) for tensor in header.tensors.values())
-    return not fits_last_tensors and any(_read(file, max(0, data_end - _BYTES_BEFORE_PADDING), data_end))
+    zeros = leading_zeros(_read(file, max(0, data_end - _BYTES_BEFORE_PADDING), data_end)[::-1])
+    fits_last_tensors = any(0 <= data_end - len(trailer) - t.start <= zeros for t in header.tensors.values())
+    return zeros < _BYTES_BEFORE_PADDING and not fits_last_tensors
 
 
 def _first_hole(file: FileIdentity, header: Header, runs: Iterable[Extent], limits: Collection[int]) -> Extent | None:

@@ -80,12 +80,12 @@ def _missing_parts(parts: Mapping[str, Mapping[str, Any]], config: Any) -> list[
     return missing
 
 
-def _embeddings() -> set[tuple[str, int, int]]:
+def _embeddings() -> set[tuple[str, int, int, int]]:
     """Forge reads them only when it builds a model."""
     files = set()
     for folder, _, names in os.walk(shared.cmd_opts.embeddings_dir, followlinks=True):
         for name in names:
             with suppress(OSError):
                 status = os.stat(path := os.path.join(folder, name))
-                files.add((path, status.st_size, status.st_mtime_ns))
+                files.add((os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return files

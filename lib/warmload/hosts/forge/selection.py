@@ -36,11 +36,13 @@ class Selection(Choices):
 
     def set_options(self, original: Function, options: Options) -> Any:
         """A missing part is left to the load, since its module may come with the next request."""
-        require_listed(name := options.get(_OPTION))
-        if name and (problem := self._problem_with(info := sd_models.checkpoint_aliases[name])) is not None:
+        changed = {key: value for key, value in options.items() if value != shared.opts.data.get(key)}
+        require_listed(changed.get(_OPTION))  # A client may post back all the options that it got, stale ones too.
+        info = sd_models.checkpoint_aliases.get(options.get(_OPTION))
+        if info is not None and (problem := self._problem_with(info)) is not None:
             self._service.log.add(Recorder(listed_name(info)).finish(problem))
             raise CheckpointError(problem)
-        for module in _paths_of(options.get(_MODULES)):
+        for module in _paths_of(changed.get(_MODULES)):
             ModelFile(module, Recorder(""), self._service, None)
         return original(options)
 

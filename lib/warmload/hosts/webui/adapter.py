@@ -143,8 +143,8 @@ class WebUiAdapter(ABC):
         """The host reads the hash first of all when it generates. The wait counts towards the model's load."""
         info, began = model.sd_checkpoint_info, time.perf_counter()
         self._hashes.wait_for(info.filename)
-        self._hashes.require_no_hole(info)
         self._hashes.repeat_if_failed(info)
+        self._hashes.require_no_hole(info)
         seconds, log = time.perf_counter() - began, self.service.log
         if seconds >= _NOTABLE_WAIT_SECONDS and log.reports and log.reports[0].checkpoint == listed_name(info):
             phase = "Wait for the hash before the first image"

@@ -135,13 +135,14 @@ class Hashes:
 
     def repeat_if_failed(self, info: Any) -> None:
         """Once, when the drive answers again. A bad sector would otherwise cost every image a read of the file."""
-        if (file := self._failed.get(info.filename)) is None:
+        file = self._failed.get(info.filename)
+        if file is None or KNOWN_DAMAGE.of(file.path, *file.version):
             return
         with suppress(CheckpointError, OSError):
             if if_prompt(lambda: FileIdentity.of(file.path)) == file:
                 self.begin(info, file)
                 self.wait_for(info.filename)
-                if self._failed.pop(info.filename, None):
+                if not KNOWN_DAMAGE.of(file.path, *file.version) and self._failed.pop(info.filename, None):
                     say(f"{info.name} could not be read for its hash, so its images have none. Check its drive.")
 
     def is_pending(self, filename: str) -> bool:

@@ -33,12 +33,12 @@ def listed() -> dict[Path, Any]:
 class Listing:
     def __init__(self) -> None:
         self.changes = 0
-        self._followed: dict[Path, tuple[int, int]] = {}  # The version of each file that the host lists.
+        self._followed: dict[Path, object] = {}  # The version of each file that the host lists.
 
     def follow(self, models: Mapping[str, Model], in_use: Collection[Path | None]) -> bool:
         """False if something is left for later. An entry in use stays, or the host would fall back to another."""
         now = {model.path: model for model in models.values()}
-        changed = [model for path, model in now.items() if self._followed.get(path) != model.found.version]
+        changed = [model for path, model in now.items() if self._followed.get(path) != _version(model)]
         kept = {*now, *in_use, *(path for model in models.values() for path in model.namesakes)}
         gone = [path for path in self._followed if path not in kept]
         if not (changed or gone):
@@ -53,7 +53,7 @@ class Listing:
         for model in changed:
             old = entries.get(model.path)
             if old is not None and model.path not in self._followed:
-                self._followed[model.path] = model.found.version  # The host has listed it by itself.
+                self._followed[model.path] = _version(model)  # The host has listed it by itself.
             elif _is_ready(model) and (old is None or model.path not in in_use):
                 if time.monotonic() > deadline:
                     return False
@@ -62,7 +62,7 @@ class Listing:
                     continue
                 if not self._exchange(old, new):
                     return False
-                self._followed[model.path] = model.found.version
+                self._followed[model.path] = _version(model)
         return is_done
 
     def _exchange(self, old: Any, new: Any) -> bool:
@@ -74,6 +74,10 @@ class Listing:
                     _register(new)
                 self.changes += 1
         return is_free
+
+
+def _version(model: Model) -> object:
+    return model.found.version, model.found.mark
 
 
 def _is_ready(model: Model) -> bool:
