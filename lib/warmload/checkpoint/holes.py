@@ -81,7 +81,8 @@ class HoleFinder:
             shapes = {tensor.name: tensor.shape for tensor in later}
             is_lost = share >= _NEARLY_ALL and identify(shapes).kind in (CHECKPOINT, BARE_MODEL, "VAE")
         else:
-            is_lost = share >= 1 / 2 or _is_flat(first) or _is_on_grid(run.start, _PROBE_BYTES)
+            is_most = share >= 1 / 2 and "emb" not in first.name  # An embedding's last rows may be unused.
+            is_lost = is_most or _is_flat(first) or _is_on_grid(run.start, _PROBE_BYTES)
         probed = [first or later[0], *later[:: len(later) // _LOST_END_PROBES + 1]]  # `_follow` may skip values.
         return is_lost and not any(any(self._look(t.end, BACKWARDS, _PROBE_BYTES, _extent(t))) for t in probed)
 

@@ -142,7 +142,8 @@ class Hashes:
             if if_prompt(lambda: FileIdentity.of(file.path)) == file:
                 self.begin(info, file)
                 self.wait_for(info.filename)
-                if not KNOWN_DAMAGE.of(file.path, *file.version) and self._failed.pop(info.filename, None):
+                if info.filename in self._failed and not KNOWN_DAMAGE.of(file.path, *file.version):
+                    del self._failed[info.filename]
                     say(f"{info.name} could not be read for its hash, so its images have none. Check its drive.")
 
     def is_pending(self, filename: str) -> bool:
