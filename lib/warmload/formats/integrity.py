@@ -1,6 +1,6 @@
 """Refusing a download that has a sound header and wrong weights: shifted by surplus bytes, or with holes."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache, partial
 
 import torch
@@ -11,11 +11,11 @@ from ..common.units import KIB, MIB, format_bytes
 from ..system.identity import SHARD_STRIDE, FileIdentity
 from ..system.stalls import unless_stalled
 from .damage import KNOWN_DAMAGE
-from .foreign import SNIFF_BYTES, format_of, is_gguf, is_safetensors
+from .foreign import SNIFF_BYTES, format_of, is_safetensors
 from .gguf import read_gguf_header
 from .header import Header, StoredTensor, read_header
 from .holes import HoleFinder
-from .zeros import MIN_RUN_BYTES, Extent, ZeroScanner
+from .zeros import MIN_RUN_BYTES, Extent, ZeroScanner, leading_zeros
 
 MAX_PADDING_BYTES = 16 * MIB
 
@@ -25,10 +25,10 @@ _RECHECKED_BYTES = 4 * KIB
 _LET_IT_FINISH = "as an unfinished download does. Let it finish, or download the model again."
 
 
-def checked_header(file: FileIdentity) -> Header:
-    """The header of one safetensors or GGUF file, after the checks that need only its end."""
+def checked_header(file: FileIdentity, read: Callable[[FileIdentity], Header] = read_header) -> Header:
+    """The header of one file, after the checks that need only its end."""
     require_no_known_damage(file)
-    header = _read_any_header(file)
+    header = read(file)
     data_end = file.size - header.trailing_bytes
     if header.trailing_bytes and not _ends_in_padding(file, header):
         raise BrokenDownloadError(
@@ -48,9 +48,8 @@ def require_no_holes(model: FileIdentity, scanner: ZeroScanner) -> None:
     for shard, file in enumerate(model.files):
         base = shard * SHARD_STRIDE
         own = [Extent(run.start - base, run.end - base) for run in runs if run.start // SHARD_STRIDE == shard]
-        if not own or _is_pickle(file):
+        if not own or (header := _header_again(file)) is None:
             continue
-        header = _header_again(file)
         if hole := _first_hole(file, header, own, {limit - base for limit in limits}):
             KNOWN_DAMAGE.add(file, message := _describe(file, header, hole), hole.start)
             raise BrokenDownloadError(message)
@@ -91,8 +90,9 @@ def _ends_in_padding(file: FileIdentity, header: Header) -> bool:
     if any(trailer := _read(file, data_end, file.size)):
         return not trailer.strip(_PADDING)
     # Zeros may be the last weights themselves, if the model ends in zeros.
-    fits_last_tensors = any(tensor.start == data_end - len(trailer) for tensor in header.tensors.values())
-    return not fits_last_tensors and any(_read(file, max(0, data_end - _BYTES_BEFORE_PADDING), data_end))
+    zeros = leading_zeros(_read(file, max(0, data_end - _BYTES_BEFORE_PADDING), data_end)[::-1])
+    fits_last_tensors = any(0 <= data_end - len(trailer) - t.start <= zeros for t in header.tensors.values())
+    return zeros < _BYTES_BEFORE_PADDING and not fits_last_tensors
 
 
 def _first_hole(file: FileIdentity, header: Header, runs: Iterable[Extent], limits: Collection[int]) -> Extent | None:
@@ -106,18 +106,13 @@ def _describe(file: FileIdentity, header: Header, hole: Extent) -> str:
     return f"{file.path.name} has {where}, {_LET_IT_FINISH}"
 
 
-def _read_any_header(file: FileIdentity) -> Header:
-    return read_gguf_header(file) if is_gguf(file.path.name) else read_header(file)
-
-
-_header_again = lru_cache(maxsize=2)(_read_any_header)  # Only a file with long runs of zeros needs it.
-
-
-def _is_pickle(file: FileIdentity) -> bool:
-    """By its first bytes too, since the library reads safetensors under any name."""
-    if is_gguf(file.path.name) or is_safetensors(file.path.name):
-        return False
-    return format_of(_read(file, 0, min(SNIFF_BYTES, file.size))) != ".safetensors"
+@lru_cache(maxsize=2)
+def _header_again(file: FileIdentity) -> Header | None:
+    """Only a file with long runs of zeros needs it. A pickle has none."""
+    found = format_of(_read(file, 0, min(SNIFF_BYTES, file.size)))
+    if found == ".gguf":
+        return read_gguf_header(file)
+    return read_header(file) if found == ".safetensors" or is_safetensors(file.path.name) else None
 
 
 def _slice(data: memoryview, start: int, end: int) -> bytes:

@@ -7,13 +7,14 @@ from ..common.errors import CheckpointError, IncompleteError, cut_short, explain
 from ..system.identity import FileIdentity
 from ..system.stalls import unless_stalled
 from .foreign import SNIFF_BYTES, ZIP_START, describe_foreign, format_of, is_gguf
+from .gguf import read_gguf_header
 from .integrity import checked_header, require_no_known_damage
 
 
 def require_plausible(path: Path) -> None:
     file = FileIdentity.of(path)
     if is_gguf(path.name):
-        checked_header(file)
+        checked_header(file, read_gguf_header)
         return
     require_no_known_damage(file)
 

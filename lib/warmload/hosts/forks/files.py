@@ -11,7 +11,6 @@ from torch import Tensor
 from ...common.errors import CheckpointError
 from ...formats.contents import Contents, identify, part_of, refuse_add_ons, used_names
 from ...formats.foreign import is_gguf, is_safetensors
-from ...formats.integrity import checked_header
 from ...formats.packed import require_plausible
 from ...loader.hashing import HashJob
 from ...loader.load import Load
@@ -38,7 +37,7 @@ class ModelFile:
         self._service = service
         self.shapes: dict[str, tuple[int, ...]] = {}
         if is_gguf(filename):
-            checked_header(self.identity)
+            require_plausible(self.identity.path)
             self.shapes = _gguf_shapes(self.identity)
         elif is_safetensors(filename):
             self.load = service.open(self.identity, recorder)
