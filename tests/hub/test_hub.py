@@ -1,10 +1,11 @@
+"""hf:// names, against a loopback server that answers as the hub does."""
+
 import json
 import os
 import socket
 import subprocess
 import sys
 import threading
-import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
@@ -20,8 +21,9 @@ from support.hub import REPO, serving_hub
 
 from warmload import CheckpointError, load_file, load_into
 from warmload.cli import main
-from warmload.hub import models, retries
+from warmload.hub import cache, models, retries
 from warmload.hub.cache import HubCache
+from warmload.hub.locate import locate
 from warmload.hub.names import HubName, parse_hub_name
 
 TENSORS = weights(count=3, shape=(600, 1024))
@@ -51,11 +53,31 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def waits(monkeypatch):
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=(seconds := []).append, time=time.time))
+def waits(hub, monkeypatch):
+    """The seconds of each wait, which moves the hub's clock and takes no time."""
+    seconds = []
+
+    def sleep(duration):
+        seconds.append(duration)
+        hub.clock += duration
+
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=sleep, time=lambda: hub.clock))
     # Some versions of the client try a lost connection again themselves.
     monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda seconds: None))
     return seconds
+
+
+def start_together(monkeypatch, count):
+    """Holds each of so many loads before the repository's lock, until all are there."""
+    together, repository_lock = threading.Barrier(count), HubCache.repository_lock
+
+    def lock_when_all_are_here(self):
+        together.wait(60)
+        return repository_lock(self)
+
+    monkeypatch.setattr(HubCache, "repository_lock", lock_when_all_are_here)
+    monkeypatch.setattr(cache, "_QUIET_WAIT_SECONDS", 0)
+    monkeypatch.setattr(cache, "_POLL_SECONDS", 0.002)
 
 
 @pytest.mark.parametrize(
@@ -169,10 +191,9 @@ def test_a_listing_is_shared_for_a_while_but_pins_no_commit(hub, monkeypatch):
 
 
 def test_those_who_waited_share_a_failure_and_a_later_load_tries_again(hub, monkeypatch):
-    together, alone = threading.Barrier(4), HubCache.alone
     hub.failures = [(429, {"Retry-After": "86400"})]
     with monkeypatch.context() as patch, ThreadPoolExecutor(4) as pool:
-        patch.setattr(HubCache, "alone", lambda cache: (together.wait(60), alone(cache))[1])
+        start_together(patch, 4)
         loads = [pool.submit(load_file, FILE) for _ in range(4)]
         assert all("Try again in 86400 s" in str(load.exception()) for load in loads)
     assert len(hub.requests) == 1
@@ -200,6 +221,20 @@ def test_a_broken_download_goes_on_where_it_stopped_also_in_a_later_run(hub, wai
     assert hub.sent["one.safetensors"] == (hub.folder / "one.safetensors").stat().st_size
 
 
+def test_a_server_that_ignores_the_range_is_read_from_the_start(hub, waits):
+    hub.cut_after, hub.ignores_ranges = [2**20], True
+    assert differences(load_file(FILE), TENSORS) == []
+
+
+@pytest.mark.skipif(not cache.is_commit("b" * 64), reason="this client knows only SHA-1 commits")
+def test_a_repository_may_have_sha256_commits(hub):
+    hub.revisions["main"], hub.garbles = "b" * 64, True
+    with pytest.raises(CheckpointError, match=r"index\.json arrived damaged"):
+        load_file(f"hf://{REPO}/encoder")
+    hub.garbles = False
+    assert differences(load_file(f"hf://{REPO}/encoder"), TENSORS) == []
+
+
 def test_a_download_that_arrives_damaged_is_not_kept(hub):
     hub.garbles = True
     with pytest.raises(CheckpointError, match="arrived damaged"):
@@ -215,16 +250,15 @@ def test_a_download_that_arrives_damaged_is_not_kept(hub):
         (429, {"Retry-After": "17"}, 17),
         (429, {"RateLimit": '"resolvers";r=0;t=55'}, 55),
         (429, {"RateLimit": '"resolvers";r=900;t=55'}, 1),
-        (503, {"Retry-After": "date"}, 40),
+        (503, {"Retry-After": formatdate(45, usegmt=True)}, 45),
         (502, {"RateLimit": '"resolvers";r=900;t=55'}, 1),
     ],
 )
 def test_the_servers_stated_wait_is_honoured(hub, waits, where, status, headers, seconds):
-    is_date = headers.get("Retry-After") == "date"
-    setattr(hub, where, [(status, {"Retry-After": formatdate(time.time() + 45, usegmt=True)} if is_date else headers)])
+    setattr(hub, where, [(status, headers)])
     assert differences(load_file(FILE), TENSORS) == []
     assert len(waits) == 1
-    assert seconds <= waits[0] <= seconds + (6 if is_date else 0.5)
+    assert seconds <= waits[0] <= seconds + 0.5
 
 
 @pytest.mark.parametrize(
@@ -311,7 +345,7 @@ def test_a_login_page_is_not_taken_for_the_hub(hub, name):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no modes")
 def test_the_other_users_of_a_shared_cache_can_take_our_lock(hub):
-    with HubCache(REPO).alone():
+    with HubCache(REPO).repository_lock():
         (lock,) = Path(constants.HF_HUB_CACHE).glob(".locks/*/*.lock")
         assert lock.stat().st_mode & 0o777 == 0o664
 
@@ -322,47 +356,29 @@ def test_a_cache_that_cannot_be_written_is_explained(hub, monkeypatch):
         load_file(FILE)
 
 
-def python(code, hub, tmp_path, **variables):
-    environment = {"PYTHONPATH": str(ROOT / "lib"), "HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache")}
-    environment |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1", **variables}
-    return subprocess.run([sys.executable, "-c", code], env=os.environ | environment, check=False).returncode
+def test_a_download_shows_its_progress(hub, capsys, monkeypatch):
+    monkeypatch.setattr(sys.modules["huggingface_hub.utils.tqdm"], "HF_HUB_DISABLE_PROGRESS_BARS", False)
+    load_file(FILE)
+    assert "one.safetensors: 100%" in capsys.readouterr().err
 
 
-def test_a_download_shows_its_progress(hub, tmp_path, capfd):
-    assert (
-        python(f"import warmload; warmload.load_file({FILE!r})", hub, tmp_path, HF_HUB_DISABLE_PROGRESS_BARS="0") == 0
-    )
-    assert "one.safetensors: 100%" in capfd.readouterr().err
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="forks, since sixteen imports of torch take long")
-def test_sixteen_processes_under_a_rate_limit_download_each_file_once(hub, tmp_path):
-    hub.limit = (3, 1)
-    code = f"""
-import multiprocessing, sys, warmload.hub.models
-
-def work():
-    together.wait()
-    sys.exit(len(warmload.load_file("hf://{REPO}/encoder")) != 3)
-
-forking = multiprocessing.get_context("fork")
-together = forking.Barrier(16)
-workers = [forking.Process(target=work) for _ in range(16)]
-[worker.start() for worker in workers]
-[worker.join() for worker in workers]
-sys.exit(any(worker.exitcode for worker in workers))
-"""
-    assert python(code, hub, tmp_path) == 0
+def test_many_loads_under_a_rate_limit_download_each_file_once(hub, waits, monkeypatch):
+    """Each takes the lock file by itself, as a process would."""
+    hub.limit = (3, 60)
+    start_together(monkeypatch, 16)
+    with ThreadPoolExecutor(16) as pool:
+        assert len(set(pool.map(locate, [f"hf://{REPO}/encoder"] * 16))) == 1
     assert hub.sent == {f"encoder/{file.name}": file.stat().st_size for file in (hub.folder / "encoder").iterdir()}
     assert len([request for request in hub.requests if request.path.startswith("/api/")]) == 1
-    assert hub.refused
+    assert len(waits) == hub.refused > 0
     assert len(hub.requests) < 16
 
 
-def test_a_local_model_does_not_even_import_the_client(hub, tmp_path):
+def test_a_local_model_does_not_even_import_the_client(hub):
     code = f"""
 import sys, warmload, warmload.cli, warmload.manager.manager
 warmload.load_file({str(hub.folder / "encoder")!r})
 sys.exit("huggingface_hub" in sys.modules)
 """
-    assert (python(code, hub, tmp_path), hub.requests) == (0, [])
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "lib"), "HF_ENDPOINT": hub.url}
+    assert (subprocess.call([sys.executable, "-c", code], env=environment), hub.requests) == (0, [])

@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import threading
-import time
 from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,7 +17,6 @@ class Request(NamedTuple):
     method: str
     path: str
     headers: dict
-    at: float
 
 
 class Hub:
@@ -33,6 +31,8 @@ class Hub:
         self.token = None  # With one, the repository is gated.
         self.limit = None  # Requests, and the seconds that they are counted in.
         self.refused = 0
+        self.clock = 0.0  # In seconds. Only a test moves it.
+        self.ignores_ranges = False
         self.garbles = False
         self.url = self.files_url = ""
         self._window = (0.0, 0)
@@ -53,7 +53,7 @@ class Hub:
     def _over_limit(self):
         if self.limit is None:
             return None
-        (allowed, seconds), (ends, count), now = self.limit, self._window, time.monotonic()
+        (allowed, seconds), (ends, count), now = self.limit, self._window, self.clock
         ends, count = self._window = (now + seconds, 1) if now >= ends else (ends, count + 1)
         if count <= allowed:
             return None
@@ -80,13 +80,14 @@ class Hub:
         data = (self.folder / name).read_bytes()
         if name.endswith(".json"):
             status, headers, body = self._file(request, name)
-            return status, headers | {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'}, body
+            git_hash = hashlib.new("sha1" if len(commit) == 40 else "sha256", b"blob %d\0" % len(data) + data)
+            return status, headers | {"X-Repo-Commit": commit, "ETag": f'"{git_hash.hexdigest()}"'}, body
         linked = {"X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": len(data)}
         return 302, {"X-Repo-Commit": commit, "Location": f"{self.files_url}/files/{name}", **linked}, b""
 
     def _file(self, request, name):
         data = (self.folder / name).read_bytes()
-        start = int(request.headers.get("range", "bytes=0-")[6:-1])
+        start = 0 if self.ignores_ranges else int(request.headers.get("range", "bytes=0-")[6:-1])
         body, headers = data[start:], {"Content-Length": len(data) - start}
         if request.method == "GET":
             body = body[: self.cut_after.pop(0)] if self.cut_after else body
@@ -101,7 +102,7 @@ def serving_hub(folder):
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
             headers = {name.lower(): value for name, value in self.headers.items()}
-            status, headers, body = hub.answer(Request(self.command, self.path, headers, time.monotonic()))
+            status, headers, body = hub.answer(Request(self.command, self.path, headers))
             self.send_response(status)
             for name, value in ({"Content-Length": len(body)} | headers).items():
                 self.send_header(name, str(value))
@@ -117,7 +118,7 @@ def serving_hub(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as api, ThreadingHTTPServer(("127.0.0.1", 0), Handler) as files:
         hub.url, hub.files_url = (f"http://127.0.0.1:{server.server_port}" for server in (api, files))
         for server in (api, files):
-            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+            threading.Thread(target=server.serve_forever, args=(0.002,), daemon=True).start()
         try:
             yield hub
         finally:

@@ -3,41 +3,47 @@
 import json
 import math
 import os
-import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from huggingface_hub import constants
+from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 
 from ..common.console import hub_logger
 
+_QUIET_WAIT_SECONDS = 2
+_POLL_SECONDS = 0.2
+
+
+def is_commit(text: str) -> bool:
+    return REGEX_COMMIT_HASH.fullmatch(text) is not None
+
 
 class HubCache:
+    """One repository's files and locks in the cache, and our own notes on it, which save requests."""
+
     def __init__(self, repo: str) -> None:
-        root, folder_name = Path(constants.HF_HUB_CACHE).expanduser().absolute(), f"models--{repo.replace('/', '--')}"
+        root = Path(constants.HF_HUB_CACHE).expanduser().absolute()
+        folder_name = repo_folder_name(repo_id=repo, repo_type="model")
         self._repo = repo
         self._folder = root / folder_name
         self._locks = root / ".locks" / folder_name
         self._notes = self._locks / "warmload"  # The hub's tools take a folder with nothing else for a damaged model.
 
-    @staticmethod
-    def is_commit(text: str) -> bool:
-        return re.fullmatch(r"[0-9a-f]{40}", text) is not None
-
     def commit_of(self, revision: str) -> str | None:
         with suppress(OSError, ValueError):
-            commit = revision if self.is_commit(revision) else (self._folder / "refs" / revision).read_text().strip()
-            return commit if self.is_commit(commit) else None
+            commit = revision if is_commit(revision) else (self._folder / "refs" / revision).read_text().strip()
+            return commit if is_commit(commit) else None
         return None
 
     def commits_of(self, revision: str) -> list[str]:
         """The current one, then those that we downloaded from before the revision moved."""
         commits = [self.commit_of(revision) or "", *self._read_list(f"commits-1/{revision}")]
-        return list(dict.fromkeys(filter(self.is_commit, commits)))
+        return list(dict.fromkeys(filter(is_commit, commits)))
 
     def note_commit(self, revision: str, commit: str) -> None:
         if self.commit_of(revision) != commit:
@@ -54,18 +60,17 @@ class HubCache:
         """The commit, and how many seconds ago."""
         with suppress(ValueError):
             commit, at = self._read_list(f"listed-1/{revision}")
-            return commit if self.is_commit(commit) else None, abs(time.time() - float(at))
+            if is_commit(commit):
+                return commit, abs(time.time() - float(at))
         return None, math.inf
 
     def note_listing(self, revision: str, commit: str, paths: list[str]) -> None:
         self._write_list(f"files-1/{commit}", paths)
         self._write_list(f"listed-1/{revision}", [commit, str(time.time())])
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
+    def repository_lock(self) -> AbstractContextManager[None]:
         """Of many processes, one asks the hub, and the others then find the model in the cache."""
-        with self._locked("warmload"):
-            yield
+        return self._locked("warmload")
 
     def last_failure(self) -> list[str]:
         """Its time and its message."""
@@ -104,10 +109,10 @@ class HubCache:
         lock = FileLock(self._locks / f"{name}.lock", mode=0o664)  # As the hub's client has it, for a shared cache.
         with ExitStack() as stack:
             try:
-                stack.enter_context(lock.acquire(timeout=2))
+                stack.enter_context(lock.acquire(timeout=_QUIET_WAIT_SECONDS))
             except Timeout:
                 hub_logger.info("Waiting for another process that is downloading from %s.", self._repo)
-                stack.enter_context(lock.acquire(poll_interval=0.2))
+                stack.enter_context(lock.acquire(poll_interval=_POLL_SECONDS))
             yield
 
 
@@ -119,7 +124,8 @@ def _link(blob: Path, pointer: Path, *, is_new: bool) -> None:
     if is_new:
         os.replace(blob, pointer)
     else:  # Other snapshots may link to it.
-        shutil.copyfile(blob, unfinished := blob.with_name(f"{blob.name}.incomplete"))
+        unfinished = blob.with_name(f"{blob.name}.incomplete")
+        shutil.copyfile(blob, unfinished)
         os.replace(unfinished, pointer)
 
 

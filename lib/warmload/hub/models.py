@@ -14,10 +14,10 @@ from ..common.errors import CheckpointError
 from ..formats.index import RANK_FILE, is_index, shards_in
 from ..formats.shards import USUAL_NAMES, choose_model, is_parsed_by_us
 from ..system.identity import FileIdentity
-from .cache import HubCache
+from .cache import HubCache, is_commit
 from .download import Download
 from .names import HubName, is_plain
-from .retries import GivenUpError, persistently
+from .retries import GivenUpError, with_retries
 
 _OTHER_FORMATS = (".ckpt", ".bin", ".pt", ".pth", ".gguf", ".onnx")
 _LISTING_SECONDS = 3600
@@ -31,18 +31,19 @@ def fetch(name: HubName) -> Path:
     cache = HubCache(name.repo)
     if (path := _cached(cache, name)) is not None:
         return path
-    with _our_turn(cache, name) as require_hub:
+    with _locked_for_download(cache, name) as raise_shared_failure:
         if (path := _cached(cache, name)) is not None:
             return path
-        require_hub()
+        raise_shared_failure()
         return _download(cache, name)
 
 
 def fetch_for_merging(name: HubName) -> Path:
     """Like `fetch`, but a folder of per-rank slices, or one of them, gives them all."""
-    is_rank_file, cache = RANK_FILE.fullmatch(posixpath.basename(name.path)) is not None, HubCache(name.repo)
+    is_rank_file = RANK_FILE.fullmatch(posixpath.basename(name.path)) is not None
     if not is_rank_file and (name.path.lower().endswith(_OTHER_FORMATS) or is_parsed_by_us(name.path)):
         return fetch(name)
+    cache = HubCache(name.repo)
     folder = replace(name, path=posixpath.dirname(name.path)) if is_rank_file else name
     for commit in cache.commits_of(name.revision):
         slices = [cache.path_of(commit, path) for path in _slices_in(folder, cache.listing(commit))]
@@ -50,8 +51,8 @@ def fetch_for_merging(name: HubName) -> Path:
             return slices[0]
     if not is_rank_file and (path := _cached(cache, name)) is not None:
         return path
-    with _our_turn(cache, name) as require_hub:
-        require_hub()
+    with _locked_for_download(cache, name) as raise_shared_failure:
+        raise_shared_failure()
         commit, listing = _list(cache, folder)
         if paths := _slices_in(folder, listing):
             _download_all(cache, name, commit, paths)
@@ -60,18 +61,18 @@ def fetch_for_merging(name: HubName) -> Path:
 
 
 @contextmanager
-def _our_turn(cache: HubCache, name: HubName) -> Iterator[Callable[[], None]]:
+def _locked_for_download(cache: HubCache, name: HubName) -> Iterator[Callable[[], None]]:
     """Gives a check that raises if another process gave up on the hub while we waited, so that waits do not add up."""
     earlier = cache.last_failure()
 
-    def require_hub() -> None:
+    def raise_shared_failure() -> None:
         if (failure := cache.last_failure()) and failure != earlier:
             raise CheckpointError(failure[-1])
 
     try:
-        with cache.alone():
+        with cache.repository_lock():
             try:
-                yield require_hub
+                yield raise_shared_failure
             except GivenUpError as error:
                 cache.note_failure(str(error))
                 raise
@@ -116,21 +117,21 @@ def _download_all(cache: HubCache, name: HubName, commit: str, paths: list[str])
 
 
 def _list(cache: HubCache, name: HubName) -> tuple[str, list[str]]:
-    """Only a folder needs this."""
+    """The commit of a revision, and the paths of its files. Only a folder needs them."""
     commit, age = cache.last_listed(name.revision)
     if commit is not None and (listing := cache.listing(commit)):
         lifetime = _LISTING_SECONDS if _in_folder(name, listing) else _MISS_SECONDS
         if age < lifetime:
             return commit, listing
-    info = persistently(name, lambda: _ask_about(name))
-    if info is None or not info.sha or not cache.is_commit(info.sha):
+    info = with_retries(name, lambda: _model_info(name))
+    if info is None or not info.sha or not is_commit(info.sha):
         raise CheckpointError(f"The list of files of {name.repo} did not come from a hub. Check HF_ENDPOINT.")
     listing = [file.rfilename for file in info.siblings or () if is_plain(file.rfilename)]
     cache.note_listing(name.revision, info.sha, listing)
     return info.sha, listing
 
 
-def _ask_about(name: HubName) -> ModelInfo | None:
+def _model_info(name: HubName) -> ModelInfo | None:
     try:  # Without a timeout, the client waits for ever.
         return HfApi().model_info(name.repo, revision=name.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except JSONDecodeError:  # Such as a login page.

@@ -1,4 +1,4 @@
-"""hf://owner/repo[@revision]/path"""
+"""Parsing names of the form hf://owner/repo[@revision]/path."""
 
 import os
 import re
@@ -15,12 +15,15 @@ _NAME = re.compile(rf"({_PART}/{_PART})(?:@(refs/(?:pr|convert)/[\w.-]+|[^/]+))?
 
 @dataclass(frozen=True)
 class HubName:
+    """The parts of an hf:// name."""
+
     repo: str
     revision: str
     path: str  # A file, an index or a folder. The repository's root is "".
 
     def __str__(self) -> str:
-        return f"hf://{self.repo}{f'@{self.revision}' * (self.revision != 'main')}/{self.path}".rstrip("/")
+        revision = "" if self.revision == "main" else f"@{self.revision}"
+        return f"hf://{self.repo}{revision}/{self.path}".rstrip("/")
 
 
 def parse_hub_name(path: PathLike) -> HubName | None:

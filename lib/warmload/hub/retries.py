@@ -36,8 +36,8 @@ class GivenUpError(CheckpointError):
     """The hub stayed busy or out of reach, whoever was asking."""
 
 
-def persistently(name: HubName, request: Callable[[], Result], progress: Callable[[], int] = lambda: 0) -> Result:
-    """Each time that `progress` reaches a new height, the count of tries starts again."""
+def with_retries(name: HubName, request: Callable[[], Result], progress: Callable[[], int] = lambda: 0) -> Result:
+    """Makes a request until it succeeds. Whenever `progress` has grown, the count of tries starts again."""
     if constants.HF_HUB_OFFLINE:
         raise CheckpointError(
             f"{name} is not in the hub cache, and HF_HUB_OFFLINE forbids downloads. Unset it, or download the model."
@@ -55,7 +55,7 @@ def persistently(name: HubName, request: Callable[[], Result], progress: Callabl
             status: int | None = getattr(response, "status_code", None)
             if not _is_from_client(error, status):
                 raise
-            refusal = _refusal(name, error, status) if status and not _may_pass(status) else None
+            refusal = _refusal(name, error, status) if status and not is_temporary(status) else None
         if refusal is not None:
             raise refusal
         if progress() > reached:
@@ -65,7 +65,8 @@ def persistently(name: HubName, request: Callable[[], Result], progress: Callabl
         # Some spread, so that workers on many machines do not come back together.
         wait = FIRST_WAIT_SECONDS * 2 ** (tries - 1) if stated is None else stated
         wait += random.uniform(0, FIRST_WAIT_SECONDS / 2)
-        if tries >= (MAX_TRIES if status or reached else _TRIES_WITHOUT_CONNECTION) or waited + wait > MAX_WAIT_SECONDS:
+        allowed_tries = MAX_TRIES if status or reached else _TRIES_WITHOUT_CONNECTION
+        if tries >= allowed_tries or waited + wait > MAX_WAIT_SECONDS:
             raise _given_up(name, status, stated)
         answer = f"answered {status}" if status else "did not answer"
         hub_logger.warning("The hub %s for %s. Trying again in %.0f s.", answer, name, wait)
@@ -78,7 +79,7 @@ def _is_from_client(error: Exception, status: int | None) -> bool:
     return bool(status) or is_transport or isinstance(error, ConnectionError | TimeoutError | InterruptedTransferError)
 
 
-def _may_pass(status: int) -> bool:
+def is_temporary(status: int) -> bool:
     return status in (408, 429) or status >= 500
 
 
