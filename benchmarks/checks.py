@@ -13,14 +13,14 @@ import torch
 
 from bars import Bar, report
 from warmload.cli.benchmark.cases import CACHED, WARM, WARMLOAD, Benchmark, Case
-from warmload.formats import integrity, zeros
+from warmload.formats import holes, integrity
 from warmload.formats.dtypes import parse_dtype
 
 
 def unchecked(load: Callable[[], object]) -> Callable[[], None]:
     def run() -> None:
         with (
-            patch.object(zeros.ZeroScanner, "scan", lambda *arguments: None),
+            patch.object(holes.ZeroScanner, "scan", lambda *arguments: None),
             patch.object(integrity, "_first_hole", lambda *arguments: None),
         ):
             load()

@@ -22,7 +22,7 @@ from warmload import Staging, load_file
 from warmload.cli.benchmark.baselines import PlainRead
 from warmload.cli.benchmark.cases import COLD, Benchmark, plain_read_name
 from warmload.common.units import GIB, MIB
-from warmload.convert.recipe import plan_conversion
+from warmload.convert.plan import plan_conversion
 from warmload.convert.run import convert
 from warmload.convert.source import open_source
 from warmload.formats.contents import used_names

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.standalone import join_our_threads
 
-from warmload.common.state import state_folder_for
+from warmload.cli.options import state_folder_for
 from warmload.formats.damage import KnownDamage
 from warmload.manager.catalog.facts import Facts, KnownFacts
 from warmload.manager.catalog.folder import Found

@@ -16,7 +16,7 @@ from warmload import CheckpointError, load_file
 from warmload.cli import main
 from warmload.convert import assembly, companions, run
 from warmload.convert import output as output_module
-from warmload.convert.recipe import plan_conversion
+from warmload.convert.plan import plan_conversion
 from warmload.convert.source import open_source
 from warmload.formats.header import read_header
 from warmload.system.identity import FileIdentity

@@ -14,14 +14,14 @@ from support.files import differences, module_for, noise, raw_bytes, write, writ
 from warmload import CheckpointError, Staging, WarmCache, load_file, load_into
 from warmload.common.errors import ReadStoppedError
 from warmload.common.units import KIB, MIB
-from warmload.convert.recipe import plan_conversion
+from warmload.convert.plan import plan_conversion
 from warmload.convert.run import convert
 from warmload.convert.source import open_source
 from warmload.formats import integrity
 from warmload.formats.damage import KNOWN_DAMAGE, KnownDamage
+from warmload.formats.holes import ZeroScanner
 from warmload.formats.packed import require_plausible
 from warmload.formats.shards import find_model, header_of
-from warmload.formats.zeros import ZeroScanner
 from warmload.loader.hashing import HashJob
 from warmload.loader.load import Load
 from warmload.loader.reading import read_ahead

@@ -13,7 +13,7 @@ import torch
 from support.files import FLOATS, differences, module_for, noise, raw_bytes, weights, write, write_raw
 
 from warmload import Staging, WarmCache, load_file, load_into
-from warmload.convert.recipe import plan_conversion
+from warmload.convert.plan import plan_conversion
 from warmload.convert.run import convert
 from warmload.convert.source import open_source
 from warmload.formats.dtypes import FORMAT_DTYPES, is_castable

@@ -8,7 +8,7 @@ from support.files import differences, module_for, noise, replace_with_older, we
 from warmload import CheckpointError, WarmCache, load_file, load_into
 from warmload.formats.shards import find_model
 from warmload.system.identity import SHARD_STRIDE
-from warmload.transfer import probes, sources
+from warmload.transfer import pacing, sources
 
 SMALL = {"a": noise(3, 5), "b": noise(7, dtype=torch.int64), "c": noise(0), "d": noise(dtype=torch.float32)}
 
@@ -56,8 +56,8 @@ def test_one_pace_serves_all_the_shards_and_few_stay_open(tmp_path, monkeypatch)
 
 def test_the_trial_of_overlapping_reads_reaches_across_small_shards(tmp_path, monkeypatch):
     model, places = find_model(write_shards(tmp_path, weights(count=8), count=8)), []
-    monkeypatch.setattr(probes, "_time_one_byte", lambda place: places.append(place) or 1)
-    assert probes.FileProbes(model, 8 * SHARD_STRIDE).overlap_gain() == 5
+    monkeypatch.setattr(pacing, "_time_one_byte", lambda place: places.append(place) or 1)
+    assert pacing.FileProbes(model, 8 * SHARD_STRIDE).overlap_gain() == 5
     assert all(offset < path.stat().st_size for path, offset in places)
     assert len(set(places)) == 6
 

@@ -10,8 +10,7 @@ from support import any_host, twins
 from support.any_host import KINDS, content, stock_image, switch
 from support.waiting import wait_until
 
-from warmload.system.identity import FileIdentity
-from warmload.system.marks import Marks
+from warmload.system.identity import FileIdentity, Marks
 
 FIRST, TWIN = "first.safetensors", "a.safetensors"
 SAMPLE = Path(__file__).parents[1] / "support" / "stored" / "2" / "host-cache.json"

@@ -14,7 +14,7 @@ from support.files import differences, module_for, weights, write
 from warmload import CheckpointError, WarmCache, load_file, load_into
 from warmload.system import files, stalls
 from warmload.transfer import buffers
-from warmload.transfer.probes import FileProbes
+from warmload.transfer.pacing import FileProbes
 
 OLD, NEW = (weights(seed, count=4, shape=(1000, 2048)) for seed in (1, 2))
 

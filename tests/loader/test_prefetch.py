@@ -11,7 +11,7 @@ from support.waiting import wait_until
 from warmload.loader import prefetch
 from warmload.loader.prefetch import Purpose
 from warmload.system.memory import SystemMemory
-from warmload.transfer.probes import FileProbes
+from warmload.transfer.pacing import FileProbes
 from warmload.transfer.spans import SPAN_BYTES
 
 A, B, C = (f"{name}.safetensors" for name in "abc")

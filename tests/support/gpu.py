@@ -222,7 +222,7 @@ class _Allocations(TorchDispatchMode):
 def installed(monkeypatch):
     """Makes the loader treat the stand-in as a CUDA GPU that it has not met before."""
     gpu = Gpu.current = Gpu()
-    monkeypatch.setattr(devices, "_routes", {})
+    monkeypatch.setattr(devices, "_upload_methods", {})
     monkeypatch.setattr(devices, "cuda_runtime", lambda device: gpu if device.type == DEVICE.type else None)
     monkeypatch.setattr(cuda, "pinned_bytes", lambda nbytes: gpu.pin(nbytes))
     with _Allocations():

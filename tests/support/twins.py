@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from warmload.system import marks
+from warmload.system import identity
 
 DATE_NS = 1_700_000_000 * 10**9
 
@@ -33,7 +33,7 @@ def overwrite_keeping_date(path, content):
 
 def share_times(monkeypatch, born_ns=1, changed_ns=2):
     """As files do that were made within one tick of the clock."""
-    monkeypatch.setattr(marks, "_birth_and_change", lambda path, status: (born_ns, changed_ns))
+    monkeypatch.setattr(identity, "_birth_and_change", lambda path, status: (born_ns, changed_ns))
 
 
 def renumber(monkeypatch, *fields, step=1):
@@ -50,5 +50,5 @@ def renumber(monkeypatch, *fields, step=1):
 
 def as_bare_mount(monkeypatch):
     """As sshfs or rclone: no lasting inode, no birth time, and the date in place of the change time."""
-    monkeypatch.setattr(marks, "keeps_inodes", lambda real: False)
-    monkeypatch.setattr(marks, "_birth_and_change", lambda path, status: (0, status.st_mtime_ns))
+    monkeypatch.setattr(identity, "keeps_inodes", lambda real: False)
+    monkeypatch.setattr(identity, "_birth_and_change", lambda path, status: (0, status.st_mtime_ns))

@@ -16,13 +16,13 @@ from support.files import differences, module_for, weights, write, write_shards
 
 from warmload import CheckpointError, Staging, WarmCache, load_into
 from warmload.formats import index
+from warmload.formats.header import encode_header
 from warmload.formats.shards import find_model
-from warmload.formats.writing import encode_header
 from warmload.manager.catalog import folder
 from warmload.manager.catalog.facts import KnownFacts
 from warmload.store.staged import copy as copy_module
 from warmload.store.staged.copy import read_copy, version_of
-from warmload.system import drives, marks
+from warmload.system import drives, identity
 from warmload.system.identity import FileIdentity
 
 pytestmark = pytest.mark.usefixtures("slow_drive")
@@ -69,8 +69,8 @@ def test_a_swapped_folder(folders, load, store, monkeypatch, name, platform):
         twins.share_times(monkeypatch)
     elif platform == "share":  # Only the birth times differ.
         births = {path.stat().st_ino: born for born, path in enumerate(folders[0].parent.glob("*/*"), 1)}
-        monkeypatch.setattr(marks, "keeps_inodes", lambda real: False)
-        monkeypatch.setattr(marks, "_birth_and_change", lambda path, status: (births.get(status.st_ino, 0), 2))
+        monkeypatch.setattr(identity, "keeps_inodes", lambda real: False)
+        monkeypatch.setattr(identity, "_birth_and_change", lambda path, status: (births.get(status.st_ino, 0), 2))
     else:
         twins.as_bare_mount(monkeypatch)
     path = folders[0] / name
@@ -83,7 +83,7 @@ def test_a_swapped_folder(folders, load, store, monkeypatch, name, platform):
 @pytest.mark.parametrize("linked", ["", FILE])
 def test_a_repointed_link_where_nothing_else_differs(folders, load, store, monkeypatch, tmp_path, linked):
     twins.share_times(monkeypatch)
-    monkeypatch.setattr(marks, "keeps_inodes", lambda real: False)
+    monkeypatch.setattr(identity, "keeps_inodes", lambda real: False)
     link = tmp_path / (linked or "link")
     for target, tensors in zip(folders, (OLD, NEW), strict=True):
         link.unlink(missing_ok=True)
@@ -127,7 +127,7 @@ def test_a_stamp_outlives_a_reboot_that_renumbers_the_devices(folders, monkeypat
 
 
 def test_what_goes_into_a_stamp_stays_as_it_was_stored():
-    file = FileIdentity(Path("a"), 200, 3, marks.Marks("/b", 0, 4, 5, 6, "c"))
+    file = FileIdentity(Path("a"), 200, 3, identity.Marks("/b", 0, 4, 5, 6, "c"))
     assert (file.stamp, file.with_shards([file]).stamp) == (
         "249c6ab424061d383a6694778ecae4c6",
         "9aa5b5099ab41198a110a4e4aa01c8a1",
@@ -208,7 +208,7 @@ def test_a_scan_of_a_share_asks_about_no_single_file(tmp_path, monkeypatch):
         calls = []
         with monkeypatch.context() as patch:
             patch.setattr(folder, "keeps_inodes", lambda real: False)
-            for owner, name in ((Path, "stat"), (Path, "open"), (os.path, "realpath"), (marks, "_birth_and_change")):
+            for owner, name in ((Path, "stat"), (Path, "open"), (os.path, "realpath"), (identity, "_birth_and_change")):
                 call = getattr(owner, name)
                 patch.setattr(owner, name, lambda *args, call=call: calls.append(args) or call(*args))
             assert len(scan(tmp_path)) == count

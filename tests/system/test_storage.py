@@ -9,7 +9,7 @@ from support.files import weights, write
 
 from warmload.system import drives, speed
 from warmload.system.drives import HARD_DISK, NETWORK, UNKNOWN, WSL, Storage, storage_of
-from warmload.system.swapping import measure_swapping
+from warmload.system.memory import measure_swapping
 
 MOUNTS = r"""overlay / overlay rw 0 0
 C:\134 /mnt/c 9p rw,noatime,aname=drvfs;path=C:\;uid=1000 0 0

@@ -17,7 +17,7 @@ from support.host import checkpoint, start
 from support.standalone import standalone
 
 from warmload.loader import hashing
-from warmload.system import drives, swapping
+from warmload.system import drives, memory
 from warmload.timing import log, verdicts
 from warmload.timing.verdicts import verdicts_on
 from warmload.transfer import sources
@@ -177,7 +177,7 @@ def test_slow_copying_is_not_blamed_on_the_disk(models, monkeypatch):
 
 def test_swapping_by_the_systems_counters(models, monkeypatch):
     counters = iter([(0, 0), (0, 0), (0, 0), (0, 9 * 10**8)])
-    monkeypatch.setattr(log, "measure_swapping", lambda: swapping.Swapped(*next(counters)))
+    monkeypatch.setattr(log, "measure_swapping", lambda: memory.SwapCounters(*next(counters)))
     with standalone(models) as host:
         host.switch(A)
         delay(monkeypatch, Transfer, "write", 0.5)
@@ -191,10 +191,10 @@ def test_real_swapping(models, monkeypatch):
     ballast, write_span, page_out = mmap.mmap(-1, 200 * 10**6, mmap.MAP_PRIVATE), Transfer.write, 21  # MADV_PAGEOUT
     ballast.write(os.urandom(10**6) * 200)
     with standalone(models) as host:
-        before = swapping.measure_swapping()
+        before = memory.measure_swapping()
         monkeypatch.setattr(Transfer, "write", lambda *args: ballast.madvise(page_out) or write_span(*args))
         host.switch(A)
-        if swapping.measure_swapping().written - before.written < 10**8:
+        if memory.measure_swapping().written - before.written < 10**8:
             pytest.skip("the system did not swap when asked to")
         assert "the system swapped" in verdict(host.service, "swap").finding
 

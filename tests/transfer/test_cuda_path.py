@@ -24,7 +24,7 @@ from warmload.transfer.writers import write_elements
 
 @pytest.fixture
 def checked_gpu(gpu):
-    assert devices.route_to(DEVICE).asynchronous
+    assert devices.upload_method(DEVICE).asynchronous
     gpu.pinned.clear()
     gpu.reset_counts()
     return gpu
@@ -132,9 +132,9 @@ def test_a_gpu_that_miscasts_to_fp8_gets_the_cpus_values_and_keeps_fast_uploads(
         write_elements(destination, first, values)
 
     monkeypatch.setattr(cuda, "write_elements", without_subnormals)
-    route = devices.route_to(DEVICE)
-    assert route.asynchronous
-    assert "wrong values from fp32 to fp8" in route.explanation
+    method = devices.upload_method(DEVICE)
+    assert method.asynchronous
+    assert "wrong values from fp32 to fp8" in method.explanation
     tensors = {"small": torch.linspace(-0.02, 0.02, 3_000_001)}
     loaded = load_file(write(tmp_path / "a.safetensors", tensors), DEVICE, dtype)
     assert differences(loaded, tensors, dtype) == []
@@ -143,9 +143,9 @@ def test_a_gpu_that_miscasts_to_fp8_gets_the_cpus_values_and_keeps_fast_uploads(
 @pytest.mark.parametrize("error", [*MEMORY_ERRORS.values(), lambda: RuntimeError("CUDA error: out of memory")])
 def test_a_self_check_that_lacked_memory_is_made_again(gpu, monkeypatch, error):
     with injecting(monkeypatch, "prepare", raising(error)):
-        route = devices.route_to(DEVICE)
-    assert (route.asynchronous, route.failed_check) == (False, False)
-    assert devices.route_to(DEVICE).asynchronous
+        method = devices.upload_method(DEVICE)
+    assert (method.asynchronous, method.failed_check) == (False, False)
+    assert devices.upload_method(DEVICE).asynchronous
 
 
 def test_the_self_check_runs_once_and_leaves_the_seed_alone(gpu, tmp_path):

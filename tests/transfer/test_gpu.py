@@ -8,14 +8,14 @@ from warmload import WarmCache, load_file, load_into
 from warmload.common.units import MIB
 from warmload.system.identity import FileIdentity
 from warmload.transfer import cuda
-from warmload.transfer.devices import default_device, route_to
+from warmload.transfer.devices import default_device, upload_method
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm GPU")]
 
 
 def test_the_self_check_passes():
-    route = route_to(default_device())
-    assert not route.failed_check, route.explanation
+    method = upload_method(default_device())
+    assert not method.failed_check, method.explanation
 
 
 @pytest.mark.parametrize("stored", FLOATS, ids=str)
@@ -74,7 +74,7 @@ def test_the_cache_is_pinned_serves_the_gpu_and_is_unpinned_on_eviction(tmp_path
 
 
 def test_a_refusal_to_pin_fails_no_later_kernel(tmp_path, monkeypatch):
-    monkeypatch.setattr(cuda, "_FOR_EVERY_CARD", 1 << 20)  # No such flag.
+    monkeypatch.setattr(cuda, "_FOR_EVERY_GPU", 1 << 20)  # No such flag.
     module = module_for(weights(), torch.float32, "cuda")
     load_into(module, write(tmp_path / "a.safetensors", weights()), cache=WarmCache(10**9))
     assert differences(module, weights(), torch.float32) == []

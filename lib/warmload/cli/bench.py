@@ -11,7 +11,7 @@ from ..common.console import printable
 from ..common.units import format_bytes, format_seconds, format_speed
 from ..formats.shards import header_of
 from ..hub.locate import locate
-from ..transfer.devices import route_to
+from ..transfer.devices import upload_method
 from .benchmark.cases import STATES, Benchmark, WrongResultError
 from .options import MODEL_HELP, CommandError, add_device_argument, add_dtype_argument, usable_device
 
@@ -65,7 +65,7 @@ def _describe(device: torch.device) -> str:
     if device.type == "cpu":
         return "cpu"
     gpu = f"{torch.cuda.get_device_name(device)}; " if device.type == "cuda" else ""
-    return f"{device} ({gpu}{route_to(device).explanation})"
+    return f"{device} ({gpu}{upload_method(device).explanation})"
 
 
 def _lines(result: dict[str, Any]) -> list[str]:

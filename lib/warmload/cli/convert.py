@@ -11,7 +11,7 @@ from tqdm import tqdm
 from ..common.console import printable
 from ..common.units import format_bytes, format_seconds
 from ..convert.output import require_room_for
-from ..convert.recipe import plan_conversion
+from ..convert.plan import plan_conversion
 from ..convert.run import convert
 from ..convert.source import open_source
 from ..hub.locate import local_path
@@ -35,32 +35,32 @@ def run(options: argparse.Namespace) -> None:
     output = options.output.absolute()
     require_room_for(output, 0)  # Before a download is waited for.
     source = open_source(local_path(options.source, or_slices=True), options.ranks, options.files)
-    recipe, files = plan_conversion(source, options.dtype, drop_ema=options.drop_ema), len(source.file.files)
+    plan, files = plan_conversion(source, options.dtype, drop_ema=options.drop_ema), len(source.file.files)
     began = time.perf_counter()
-    with tqdm(total=recipe.size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+    with tqdm(total=plan.size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
         def advance(done: int, total: int) -> None:
             bar.total = total
             bar.update(done - bar.n)
 
-        recipe = convert(recipe, output, advance)
+        plan = convert(plan, output, advance)
     seconds = time.perf_counter() - began
     result = {
         "name": output.name,
-        "size": recipe.size,
+        "size": plan.size,
         "source_size": source.file.size,
         "source_files": files,
-        "tensors": len(recipe.layout),
-        "cast": recipe.cast_tensors,
-        "dropped": recipe.dropped_tensors,
+        "tensors": len(plan.layout),
+        "cast": plan.cast_tensors,
+        "dropped": plan.dropped_tensors,
         "seconds": seconds,
-        "warnings": recipe.notes,
+        "warnings": plan.notes,
     }
-    for note in recipe.notes:
+    for note in plan.notes:
         print(f"warmload: note: {printable(note)}", file=sys.stderr)
     summary = (
-        f"Wrote {output.name} in {format_seconds(seconds)}: {format_bytes(recipe.size)} from "
-        f"{format_bytes(source.file.size)} in {files} file{'s' * (files > 1)}, {len(recipe.layout)} tensors "
-        f"({recipe.cast_tensors} cast, {recipe.dropped_tensors} dropped)."
+        f"Wrote {output.name} in {format_seconds(seconds)}: {format_bytes(plan.size)} from "
+        f"{format_bytes(source.file.size)} in {files} file{'s' * (files > 1)}, {len(plan.layout)} tensors "
+        f"({plan.cast_tensors} cast, {plan.dropped_tensors} dropped)."
     )
     print(json.dumps(result, indent=2) if options.json else printable(summary))

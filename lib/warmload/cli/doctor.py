@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..common.state import STATE_FOLDER, state_folder_for
+from ..common.state import STATE_FOLDER
 from ..common.units import format_bytes
 from ..formats.foreign import is_gguf, is_safetensors
 from ..manager.catalog.facts import KnownFacts
@@ -19,9 +19,9 @@ from ..store.budget import cache_budget
 from ..system.memory import measure_memory
 from ..system.speed import measure_disk
 from ..timing.history import History
-from ..transfer.devices import route_to
+from ..transfer.devices import upload_method
 from .benchmark.uploads import measure_uploads
-from .options import CommandError, add_device_argument, models_folder, usable_device
+from .options import CommandError, add_device_argument, models_folder, state_folder_for, usable_device
 
 _MODELS = "models/Stable-diffusion"
 
@@ -89,7 +89,7 @@ def _test_device(device: torch.device) -> dict[str, float] | str:
     """The speeds, or why there are none."""
     if device.type == "cpu":
         return "Not tested, since no GPU is in use."
-    route_to(device)  # The self-check. Its result is among the machine's facts.
+    upload_method(device)  # The self-check. Its result is among the machine's facts.
     try:
         return measure_uploads(device)
     except torch.cuda.OutOfMemoryError:

@@ -1,6 +1,8 @@
 """The options and the error that the commands share."""
 
 import argparse
+import hashlib
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import torch
 from ..formats.dtypes import parse_dtype
 from ..hub.locate import local_path
 from ..hub.names import parse_hub_name
+from ..system.drives import real_path
 from ..transfer.devices import default_device
 
 MODEL_HELP = "a safetensors file, an index of shards, its folder, or hf://owner/repo[@revision]/path"
@@ -33,6 +36,15 @@ def models_folder(name: Path | None) -> Path | None:
     if folder is not None and not folder.is_dir():
         raise CommandError(f"{folder} is not a folder.")
     return folder
+
+
+def state_folder_for(models: Path) -> Path:
+    """Outside a web UI, each models folder has its own in the user's profile."""
+    usual = {"win32": "AppData/Local", "darwin": "Library/Application Support"}.get(sys.platform, ".local/state")
+    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_STATE_HOME"
+    profile = os.environ.get(variable) or Path.home() / usual
+    digest = hashlib.sha256(os.fsencode(real_path(models))).hexdigest()
+    return Path(profile, "warmload", digest[:16])
 
 
 def usable_device(name: str | None) -> torch.device:

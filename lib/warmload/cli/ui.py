@@ -8,10 +8,17 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ..common.console import logger
-from ..common.state import STATE_FOLDER, state_folder_for
+from ..common.state import STATE_FOLDER
 from ..manager.catalog.samples import write_samples
 from ..manager.staging_options import DEFAULT_LIMIT_GB, parse_staging
-from .options import CommandError, add_device_argument, add_dtype_argument, models_folder, usable_device
+from .options import (
+    CommandError,
+    add_device_argument,
+    add_dtype_argument,
+    models_folder,
+    state_folder_for,
+    usable_device,
+)
 
 _LOOPBACK = "127.0.0.1"
 

@@ -1,9 +1,7 @@
 """The small JSON files that outlive a restart."""
 
-import hashlib
 import json
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +12,6 @@ from typing import Any, Generic, TypeVar
 from filelock import FileLock
 
 from .console import logger
-from .paths import real_path
 
 Value = TypeVar("Value")
 
@@ -22,13 +19,6 @@ STATE_FOLDER = "warmload-state"  # In a web UI's data folder, which an update of
 
 _LOCK_SECONDS = 5
 _RENAME_TRIES = 10
-
-
-def state_folder_for(models: Path) -> Path:
-    """Outside a web UI, each models folder has its own in the user's profile."""
-    usual = {"win32": "AppData/Local", "darwin": "Library/Application Support"}.get(sys.platform, ".local/state")
-    profile = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_STATE_HOME") or Path.home() / usual
-    return Path(profile, "warmload", hashlib.sha256(os.fsencode(real_path(models))).hexdigest()[:16])
 
 
 class StateFile(Generic[Value]):

@@ -14,14 +14,13 @@ from ..transfer.sources import FileSource
 from ..transfer.spans import plan_spans
 from ..transfer.stream import Stream
 from ..transfer.transfer import Transfer
-from .ranges import finite_peak_of, is_in_range, peak_of
-from .recipe import Recipe
-from .source import Slice, Whole
+from .plan import ConversionPlan
+from .source import Slice, SourceTensor
 
 BATCH_BYTES = 64 * MIB
 
 
-class Band(NamedTuple):
+class RowBlock(NamedTuple):
     """Consecutive rows of a tensor of the new file, and where in them each stored run belongs."""
 
     name: str
@@ -34,38 +33,38 @@ class Band(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def batches_of(recipe: Recipe) -> Iterator[list[Band]]:
-    batch: list[Band] = []
+def batches_of(plan: ConversionPlan) -> Iterator[list[RowBlock]]:
+    batch: list[RowBlock] = []
     nbytes = 0
-    for tensor in recipe.layout.values():
-        for band in _bands_of(tensor, recipe.source.tensors[tensor.name]):
-            if batch and nbytes + band.nbytes > BATCH_BYTES:
+    for tensor in plan.layout.values():
+        for block in _blocks_of(tensor, plan.source.tensors[tensor.name]):
+            if batch and nbytes + block.nbytes > BATCH_BYTES:
                 yield batch
                 batch, nbytes = [], 0
-            batch.append(band)
-            nbytes += band.nbytes
+            batch.append(block)
+            nbytes += block.nbytes
     if batch:
         yield batch
 
 
 def assemble(
-    batch: Sequence[Band], room: Tensor, source: FileSource, before_each_read: Callable[[], None]
+    batch: Sequence[RowBlock], room: Tensor, source: FileSource, before_each_read: Callable[[], None]
 ) -> list[tuple[str, float]]:
-    """Fills `room`. Returns the name and the largest finite magnitude of each band that was cast."""
-    rooms = room.split([band.nbytes for band in batch])
-    bands = [(band, raw.view(band.dtype).view(band.shape)) for band, raw in zip(batch, rooms, strict=True)]
-    _read(source, [(run, values[where]) for band, values in bands for run, where in band.parts], before_each_read)
+    """Fills `room`. Returns the name and the largest finite magnitude of each block that was cast."""
+    rooms = room.split([block.nbytes for block in batch])
+    blocks = [(block, raw.view(block.dtype).view(block.shape)) for block, raw in zip(batch, rooms, strict=True)]
+    _read(source, [(run, values[where]) for block, values in blocks for run, where in block.parts], before_each_read)
 
-    def peak(band: Band, values: Tensor) -> float:
-        if is_in_range(found := peak_of(values), band.dtype):
+    def peak(block: RowBlock, values: Tensor) -> float:
+        if is_in_range(found := peak_of(values), block.dtype):
             return found
         # Only the stored values tell whether the cast made these infinities or zeros.
-        return max(_stored_peak(source, run, before_each_read) for run, _ in band.parts)
+        return max(_stored_peak(source, run, before_each_read) for run, _ in block.parts)
 
-    return [(band.name, peak(band, values)) for band, values in bands if band.dtype != band.parts[0][0].dtype]
+    return [(block.name, peak(block, values)) for block, values in blocks if block.dtype != block.parts[0][0].dtype]
 
 
-def _bands_of(tensor: StoredTensor, whole: Whole) -> Iterator[Band]:
+def _blocks_of(tensor: StoredTensor, whole: SourceTensor) -> Iterator[RowBlock]:
     if not tensor.nbytes:
         return
     shape, slices = whole.shape, whole.slices
@@ -76,7 +75,7 @@ def _bands_of(tensor: StoredTensor, whole: Whole) -> Iterator[Band]:
     for first in range(0, shape[0], rows_at_once):
         end = min(shape[0], first + rows_at_once)
         parts = [_part(each, first, end) for each in slices if each.offsets[0] < end and first < each.ends[0]]
-        yield Band(tensor.name, tensor.dtype, (end - first, *shape[1:]), parts)
+        yield RowBlock(tensor.name, tensor.dtype, (end - first, *shape[1:]), parts)
 
 
 def _part(piece: Slice, first_row: int, end_row: int) -> tuple[StoredTensor, tuple[slice, ...]]:
@@ -97,3 +96,22 @@ def _read(source: FileSource, runs: list[tuple[StoredTensor, Tensor]], before_ea
 def _stored_peak(source: FileSource, run: StoredTensor, before_each_read: Callable[[], None]) -> float:
     _read(source, [(run, values := run.empty())], before_each_read)
     return finite_peak_of(values)
+
+
+def is_in_range(peak: float, dtype: torch.dtype) -> bool:
+    """For a tensor's largest magnitude. Below the normal numbers, all its values would lose digits or vanish."""
+    rounded = float(torch.tensor(peak, dtype=torch.float64).to(dtype))
+    return torch.finfo(dtype).tiny <= rounded <= torch.finfo(dtype).max
+
+
+def peak_of(values: Tensor) -> float:
+    """The largest magnitude, found by the bits, which is many times faster than fp16 arithmetic on a CPU."""
+    raw, width = values.view(-1).view(torch.uint8).numpy(), values.dtype.itemsize
+    sign = 1 << (8 * width - 1)
+    bits = max(int(raw.view(f"i{width}").max()), int(raw.view(f"u{width}").max()) - sign)
+    return float(torch.frombuffer(bytearray(bits.to_bytes(width, "little")), dtype=values.dtype))
+
+
+def finite_peak_of(values: Tensor) -> float:
+    """Slower, but passes over infinities and NaNs, which a cast leaves as they are."""
+    return max(float(piece.double().nan_to_num(0, 0, 0).abs().max()) for piece in values.view(-1).split(MIB))

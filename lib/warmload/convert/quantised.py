@@ -11,19 +11,21 @@ from ..common.errors import CheckpointError
 from ..formats.bounded_json import BeyondLimitsError, parse_json
 from ..formats.contents import UNET_PREFIX
 from ..formats.dtypes import is_castable
-from .source import Source, Whole, is_about_quantisation
+from .source import SourceModel, SourceTensor, is_about_quantisation
 
 _MARKER = "scaled_fp8"  # Its dtype tells ComfyUI and Neo which kind of fp8 the weights have.
 _SCALE = re.compile(r"scale_(weight|input)|(weight|input)_scale|absmax")  # These also occur beside a wide weight.
 _NOT_WEIGHTS = ("position_ids", "spiece_model", "tekken_model")  # Indices, and tokenizers stored as bytes.
 
 
-def quantised_tensors(source: Source) -> set[str]:
+def quantised_tensors(source: SourceModel) -> set[str]:
     """All that belongs to a quantised layer. In doubt a tensor is counted in, which only costs room."""
     tensors, descriptions = source.tensors, list(_descriptions(source.metadata))
     markers = {name for name in tensors if name.endswith(_MARKER)}
-    fp8 = {name for name, whole in tensors.items() if is_castable(whole.dtype) and whole.dtype.itemsize == 1} - markers
-    layers = {_layer_of(name) for name, whole in tensors.items() if _is_packed(name, whole) or _SCALE.search(name)}
+    fp8 = {
+        name for name, tensor in tensors.items() if is_castable(tensor.dtype) and tensor.dtype.itemsize == 1
+    } - markers
+    layers = {_layer_of(name) for name, tensor in tensors.items() if _is_packed(name, tensor) or _SCALE.search(name)}
     for described in (each["layers"] for each in descriptions if isinstance(each.get("layers"), dict)):
         layers.update(prefix + layer for layer in described for prefix in ("", UNET_PREFIX))
     # Without any sign of a scale, fp8 values are the weights themselves, and can be cast.
@@ -46,19 +48,24 @@ def _descriptions(metadata: Mapping[str, str]) -> Iterator[dict[str, Any]]:
                 yield description
 
 
-def _is_packed(name: str, whole: Whole) -> bool:
-    if is_castable(whole.dtype) or whole.dtype.is_complex or whole.dtype == torch.bool or name.endswith(_NOT_WEIGHTS):
+def _is_packed(name: str, tensor: SourceTensor) -> bool:
+    if (
+        is_castable(tensor.dtype)
+        or tensor.dtype.is_complex
+        or tensor.dtype == torch.bool
+        or name.endswith(_NOT_WEIGHTS)
+    ):
         return False
-    is_matrix = len(whole.shape) > 1 and whole.dtype != torch.int64  # That is torch's type for indices.
-    return whole.dtype.itemsize == 1 or is_matrix or "weight" in name.rpartition(".")[2]
+    is_matrix = len(tensor.shape) > 1 and tensor.dtype != torch.int64  # That is torch's type for indices.
+    return tensor.dtype.itemsize == 1 or is_matrix or "weight" in name.rpartition(".")[2]
 
 
-def _has_companions(fp8: set[str], tensors: Mapping[str, Whole]) -> bool:
+def _has_companions(fp8: set[str], tensors: Mapping[str, SourceTensor]) -> bool:
     """Whether the layer of an fp8 matrix also holds something of another dtype, its bias aside."""
     dtypes = {_layer_of(name): tensors[name].dtype for name in fp8 if len(tensors[name].shape) > 1}
     return any(
-        dtypes.get(layer, whole.dtype) != whole.dtype
-        for name, whole in tensors.items()
+        dtypes.get(layer, tensor.dtype) != tensor.dtype
+        for name, tensor in tensors.items()
         if not name.endswith(("bias", ".weight"))
         for layer in _layers_around(name)
     )

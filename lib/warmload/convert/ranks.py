@@ -11,7 +11,7 @@ from ..formats.index import RANK_FILE
 ONE_SAVE = "The folder must hold all the files of one save, and no others."
 
 
-def doubt_about(folder: str, names: Sequence[str], ranks: int | None, file_count: int | None) -> str | None:
+def why_incomplete(folder: str, names: Sequence[str], ranks: int | None, file_count: int | None) -> str | None:
     """Why the set may be incomplete, given the numbers that the user states. Raises if it is plainly wrong."""
     places, parts = _places(names)
     seen = max(rank for rank, _ in places)

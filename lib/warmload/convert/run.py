@@ -10,11 +10,10 @@ from ..system.files import write_all
 from ..system.identity import SHARD_STRIDE
 from ..system.raw import allocate, as_memoryview
 from ..transfer.sources import FileSource
-from .assembly import assemble, batches_of
+from .assembly import assemble, batches_of, is_in_range
 from .companions import FindVae, require_free_companions, vae_beside, write_companions
 from .output import new_file, require_room_for
-from .ranges import is_in_range
-from .recipe import Recipe
+from .plan import ConversionPlan
 
 
 class _OutOfRangeError(Exception):
@@ -25,43 +24,46 @@ class _OutOfRangeError(Exception):
 
 
 def convert(
-    recipe: Recipe,
+    plan: ConversionPlan,
     output: Path,
     on_progress: Callable[[int, int], object] = lambda done, total: None,
     before_each_read: Callable[[], None] = lambda: None,
     find_vae: FindVae = vae_beside,
-) -> Recipe:
+) -> ConversionPlan:
     """Writes strictly in sequence, and returns what it wrote.
 
     Few models have a tensor that cannot be cast, so those are read twice, rather than every model.
     """
-    require_free_companions(recipe.source.file.path, output, find_vae)
+    require_free_companions(plan.source.file.path, output, find_vae)
     while True:
-        require_room_for(output, recipe.size)
+        require_room_for(output, plan.size)
         try:
             with new_file(output) as file:
-                _write(recipe, file, on_progress, before_each_read)
+                _write(plan, file, on_progress, before_each_read)
                 # First, so that the model is never without them.
-                write_companions(recipe.source.file.path, output, find_vae)
+                write_companions(plan.source.file.path, output, find_vae)
         except _OutOfRangeError as error:
-            recipe = recipe.keeping(error.names)
+            plan = plan.keeping(error.names)
         else:
-            return recipe
+            return plan
 
 
 def _write(
-    recipe: Recipe, file: io.FileIO, on_progress: Callable[[int, int], object], before_each_read: Callable[[], None]
+    plan: ConversionPlan,
+    file: io.FileIO,
+    on_progress: Callable[[int, int], object],
+    before_each_read: Callable[[], None],
 ) -> None:
-    model, batches, size = recipe.source.file, list(batches_of(recipe)), recipe.size
-    sizes = [sum(band.nbytes for band in batch) for batch in batches]
+    model, batches, size = plan.source.file, list(batches_of(plan)), plan.size
+    sizes = [sum(block.nbytes for block in batch) for batch in batches]
     buffers = [allocate(max(sizes)) for _ in sizes[:2]]
     peaks: dict[str, float] = {}
-    done = len(recipe.header)
+    done = len(plan.header)
     with (
         closing(FileSource(model, len(model.files) * SHARD_STRIDE)) as source,
         ThreadPoolExecutor(1, thread_name_prefix="warmload-convert") as writer,
     ):
-        writing = writer.submit(write_all, file, memoryview(recipe.header))
+        writing = writer.submit(write_all, file, memoryview(plan.header))
         for turn, (batch, nbytes) in enumerate(zip(batches, sizes, strict=True)):
             room = buffers[turn % 2][:nbytes]
             for name, peak in assemble(batch, room, source, before_each_read):
@@ -71,5 +73,5 @@ def _write(
             on_progress(done := done + nbytes, size)
         writing.result()
     source.require_one_version()
-    if names := [name for name, peak in peaks.items() if peak and not is_in_range(peak, recipe.dtypes[name])]:
+    if names := [name for name, peak in peaks.items() if peak and not is_in_range(peak, plan.dtypes[name])]:
         raise _OutOfRangeError(names)

@@ -17,7 +17,7 @@ from ..formats.header import Header, StoredTensor
 from ..formats.index import RANK_FILE, is_index, is_one_of_several_shards
 from ..formats.shards import find_model, header_of, headers_of_shards, joined
 from ..system.identity import SHARD_STRIDE, FileIdentity, PathLike
-from .ranks import ONE_SAVE, absent_file, doubt_about
+from .ranks import ONE_SAVE, absent_file, why_incomplete
 
 _OFFSETS_KEY = "DCP_SHARDING_INFO"  # In the metadata that torch.distributed.checkpoint writes.
 _OF_ONE_FILE = (_OFFSETS_KEY, "DCP_VERSION")
@@ -32,21 +32,21 @@ class Slice(NamedTuple):
         return tuple(offset + size for offset, size in zip(self.offsets, self.stored.shape, strict=True))
 
 
-class Whole(NamedTuple):
+class SourceTensor(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     slices: Sequence[Slice]
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceModel:
     file: FileIdentity
-    tensors: dict[str, Whole]
+    tensors: dict[str, SourceTensor]
     metadata: dict[str, str]
-    doubt: str | None = None  # Why it may be incomplete. It can then be listed, but not converted.
+    incomplete_because: str | None = None  # Why it may be incomplete. It can then be listed, but not converted.
 
 
-def open_source(path: PathLike, ranks: int | None = None, file_count: int | None = None) -> Source:
+def open_source(path: PathLike, ranks: int | None = None, file_count: int | None = None) -> SourceModel:
     """One rank's file stands for all those beside it. The numbers are those of the save, as the user states them."""
     if files := _possible_slices(Path(path).absolute()):
         headers = headers_of_shards(files)
@@ -62,8 +62,10 @@ def open_source(path: PathLike, ranks: int | None = None, file_count: int | None
     for file, each in zip(model.files, headers, strict=True):
         if _OFFSETS_KEY in each.metadata and any(map(any, _offsets_in(file, each).values())):
             raise CheckpointError(f"{file.path.name} holds only one rank's slices. Name the folder of all the ranks.")
-    tensors = {key: Whole(t.dtype, t.shape, [Slice(t, (0,) * len(t.shape))]) for key, t in header.tensors.items()}
-    return Source(model, tensors, _merged_metadata(model.files, headers) if model.shards else header.metadata)
+    tensors = {
+        key: SourceTensor(t.dtype, t.shape, [Slice(t, (0,) * len(t.shape))]) for key, t in header.tensors.items()
+    }
+    return SourceModel(model, tensors, _merged_metadata(model.files, headers) if model.shards else header.metadata)
 
 
 def is_about_quantisation(metadata_key: str) -> bool:
@@ -83,14 +85,18 @@ def _possible_slices(path: Path) -> list[FileIdentity]:
     return [FileIdentity.of(folder / name) for name in chosen]
 
 
-def _from_slices(files: list[FileIdentity], headers: list[Header], ranks: int | None, file_count: int | None) -> Source:
+def _from_slices(
+    files: list[FileIdentity], headers: list[Header], ranks: int | None, file_count: int | None
+) -> SourceModel:
     slices: dict[str, list[Slice]] = {}
     for file, header in zip(files, headers, strict=True):
         for name, offsets in _offsets_in(file, header).items():
             slices.setdefault(name, []).append(Slice(header.tensors[name], offsets))
-    doubt = doubt_about(files[0].path.parent.name, [file.path.name for file in files], ranks, file_count)
+    incomplete_because = why_incomplete(
+        files[0].path.parent.name, [file.path.name for file in files], ranks, file_count
+    )
     tensors = {name: _put_together(name, each, files) for name, each in slices.items()}
-    return Source(files[0].with_shards(files), tensors, _merged_metadata(files, headers), doubt)
+    return SourceModel(files[0].with_shards(files), tensors, _merged_metadata(files, headers), incomplete_because)
 
 
 def _merged_metadata(files: Sequence[FileIdentity], headers: Sequence[Header]) -> dict[str, str]:
@@ -119,7 +125,7 @@ def _offsets_in(file: FileIdentity, header: Header) -> dict[str, tuple[int, ...]
     return offsets
 
 
-def _put_together(name: str, slices: list[Slice], files: list[FileIdentity]) -> Whole:
+def _put_together(name: str, slices: list[Slice], files: list[FileIdentity]) -> SourceTensor:
     def file_of(each: Slice) -> str:
         return files[each.stored.start // SHARD_STRIDE].path.name
 
@@ -135,7 +141,7 @@ def _put_together(name: str, slices: list[Slice], files: list[FileIdentity]) -> 
         absent = absent_file([file.path.name for file in files])
         cause = f"{absent} is not there. " if absent else ""
         raise CheckpointError(f"The slices of {name!r} leave a gap. {cause}{ONE_SAVE}")
-    return Whole(first.stored.dtype, shape, filled)
+    return SourceTensor(first.stored.dtype, shape, filled)
 
 
 def _overlapping(slices: list[Slice]) -> tuple[Slice, Slice] | None:

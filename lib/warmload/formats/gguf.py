@@ -43,13 +43,13 @@ def read_gguf_header(file: FileIdentity) -> Header:
 
     def read() -> Header:
         with file.path.open("rb") as stream:
-            return _Parser(file, stream).header()
+            return _GgufParser(file, stream).header()
 
     with explaining_os_errors(file.path):
         return unless_stalled(file.path, read)
 
 
-class _Parser:
+class _GgufParser:
     """One pass over the header."""
 
     def __init__(self, file: FileIdentity, stream: BinaryIO) -> None:

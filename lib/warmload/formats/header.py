@@ -1,6 +1,11 @@
-"""The safetensors header, parsed here because the safetensors library gives no byte offsets."""
+"""Reading and writing the safetensors header.
 
+The safetensors library gives no byte offsets, and can only write what is in RAM all at once.
+"""
+
+import json
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -20,6 +25,10 @@ MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 MAX_DIMENSIONS = 64  # torch's own limit.
 MAX_TENSORS = 100_000  # An SDXL checkpoint has 2,515.
 _ZEROS_OF_A_DOWNLOAD = 16
+
+DATA_ALIGNMENT = 4096  # What direct reads need.
+
+_CODES = {getattr(torch, name, None): code for code, (_, name) in FORMAT_DTYPES.items()}
 
 
 class StoredTensor(NamedTuple):
@@ -186,3 +195,16 @@ def _end_of_tiling(tensors: list[StoredTensor], position: int) -> int:
             raise _DamageError(f"there is a gap before {quoted(tensor.name)}")
         position = tensor.end
     return position
+
+
+def encode_header(layout: Iterable[StoredTensor], metadata: Mapping[str, str]) -> bytes:
+    """All that comes before the data. The layout counts from the data's start."""
+    entries: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+    for tensor in layout:
+        code, shape = _CODES[tensor.dtype], list(tensor.shape)
+        if code == "F4":  # torch counts a pair of values as one element.
+            shape[-1] *= 2
+        entries[tensor.name] = {"dtype": code, "shape": shape, "data_offsets": [tensor.start, tensor.end]}
+    text = json.dumps(entries, separators=(",", ":")).encode("ascii")
+    text += b" " * (-(LENGTH_BYTES + len(text)) % DATA_ALIGNMENT)
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text

@@ -14,8 +14,7 @@ from .damage import KNOWN_DAMAGE
 from .foreign import SNIFF_BYTES, format_of, is_safetensors
 from .gguf import read_gguf_header
 from .header import Header, StoredTensor, read_header
-from .holes import HoleFinder
-from .zeros import MIN_RUN_BYTES, Extent, ZeroScanner, leading_zeros
+from .holes import MIN_RUN_BYTES, Extent, HoleFinder, ZeroScanner, leading_zeros
 
 MAX_PADDING_BYTES = 16 * MIB
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..common.errors import CheckpointError, explaining_os_errors
 from ..common.units import MIB
+from ..formats.holes import ZeroScanner
 from ..formats.integrity import require_no_holes
-from ..formats.zeros import ZeroScanner
 from ..system.files import open_for_reading, read_at
 from ..system.identity import FileIdentity
 from ..system.raw import as_memoryview

@@ -14,7 +14,7 @@ from ..system.identity import FileIdentity
 from ..system.memory import measure_memory
 from ..timing.recorder import Recorder
 from ..timing.report import COPY
-from ..transfer.devices import known_routes, make_writer
+from ..transfer.devices import known_upload_methods, make_writer
 from ..transfer.pinning import pinning_meanwhile
 from ..transfer.stream import Stream
 from ..transfer.transfer import Destinations, Transfer
@@ -174,9 +174,9 @@ class Load:
 
     def _start_transfer(self, destinations: Destinations) -> Transfer:
         recorder, transfer = self._recorder, Transfer(destinations, make_writer)
-        for device, route in known_routes().items():
-            if route.failed_check and device in transfer.devices:
-                recorder.note(f"{device}: {route.explanation}.")
+        for device, method in known_upload_methods().items():
+            if method.failed_check and device in transfer.devices:
+                recorder.note(f"{device}: {method.explanation}.")
         recorder.describe(transfer.tensors)
         recorder.mark("Prepare the model's tensors")
         return transfer

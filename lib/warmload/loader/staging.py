@@ -16,7 +16,7 @@ from ..store.staged.folder import Kept, NotStagedError, StagingFolder
 from ..store.staged.migration import migrated
 from ..system import drives
 from ..system.identity import FileIdentity, PathLike
-from ..system.stalls import may_pass
+from ..system.stalls import is_drive_error
 from ..timing.activity import Activity
 from .hashing import HashJob
 from .stage_job import StageJob, Surroundings
@@ -101,7 +101,7 @@ class Staging:
         try:
             copy = read_copy(path)
         except CheckpointError as error:
-            if not may_pass(error):
+            if not is_drive_error(error):
                 self.discard(file, source)
             return None
         if copy.stands_for(source):

@@ -10,7 +10,7 @@ from ..formats.foreign import is_gguf
 from ..loader.prefetch import Purpose
 from ..system.speed import DiskSpeed, measure_disk
 from ..timing.history import History
-from ..transfer.devices import known_routes
+from ..transfer.devices import known_upload_methods
 from .catalog.catalog import Catalog, Model
 from .catalog.folder import largest_file
 from .errors import RefusedError, UnknownNameError
@@ -60,7 +60,11 @@ class Manager:
     def notices(self) -> list[str]:
         files = self.pins.file, self._history.file, self.catalog.known.file, self._damage_file
         notices = [*self.host.notices(), *(file.problem for file in files if file.problem)]
-        notices += [f"{device}: {route.explanation}." for device, route in known_routes().items() if route.failed_check]
+        notices += [
+            f"{device}: {method.explanation}."
+            for device, method in known_upload_methods().items()
+            if method.failed_check
+        ]
         staging = self.service.staging
         return notices + self._warming.notices() + ([staging.problem] if staging and staging.problem else [])
 

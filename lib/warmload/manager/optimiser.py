@@ -15,7 +15,7 @@ from ..common.errors import CheckpointError, ReadStoppedError
 from ..common.units import format_bytes
 from ..convert.companions import companion_in_the_way, draws_with_ema
 from ..convert.output import require_room_for
-from ..convert.recipe import Recipe, plan_conversion
+from ..convert.plan import ConversionPlan, plan_conversion
 from ..convert.run import convert
 from ..convert.source import open_source
 from ..formats.shards import is_parsed_by_us, merged_stem
@@ -33,7 +33,7 @@ _POLL_SECONDS = 0.05
 
 
 class Offer(NamedTuple):
-    recipe: Recipe
+    plan: ConversionPlan
     output: Path
     text: str
 
@@ -65,21 +65,21 @@ class Optimiser:
         try:
             source = open_source(model.path)
             if model.found.shards:
-                recipe, folder = plan_conversion(source), model.path.parents[model.name.count("/")]
+                plan, folder = plan_conversion(source), model.path.parents[model.name.count("/")]
                 output = self._unused_name(model, folder, merged_stem(PurePosixPath(model.name)))
             else:
-                recipe = plan_conversion(
+                plan = plan_conversion(
                     source, torch.float16, drop_ema=not draws_with_ema(model.path), only_to_shrink=True
                 )
                 output = self._unused_name(
-                    model, model.path.parent, f"{model.path.stem}-{'fp16' if recipe.cast_tensors else 'pruned'}"
+                    model, model.path.parent, f"{model.path.stem}-{'fp16' if plan.cast_tensors else 'pruned'}"
                 )
-                if recipe.size > source.file.size * (1 - _WORTH_SHARE):
+                if plan.size > source.file.size * (1 - _WORTH_SHARE):
                     raise RefusedError(f"{model.name} would hardly get smaller.")
-            require_room_for(output, recipe.size)
+            require_room_for(output, plan.size)
         except CheckpointError as error:
             raise RefusedError(str(error)) from error
-        return Offer(recipe, output, " ".join([_describe(recipe, output), *recipe.notes]))
+        return Offer(plan, output, " ".join([_describe(plan, output), *plan.notes]))
 
     def start(self, model: Model) -> None:
         with self._lock:
@@ -105,7 +105,7 @@ class Optimiser:
 
         name = offer.output.name
         try:
-            written = convert(offer.recipe, offer.output, recorder.advance, wait_for_turn, self._host.namesake_vae)
+            written = convert(offer.plan, offer.output, recorder.advance, wait_for_turn, self._host.namesake_vae)
             outcome = " ".join([f"{name} is written, {format_bytes(written.size)}.", *written.notes]), True
         except ReadStoppedError:
             outcome = f"Writing {name} was cancelled, and nothing of it is left.", True
@@ -122,15 +122,15 @@ class Optimiser:
         return next(filter(is_free, (folder / f"{stem}{f'-{n}' * (n > 1)}.safetensors" for n in count(1))))
 
 
-def _describe(recipe: Recipe, output: Path) -> str:
-    file, size = recipe.source.file, format_bytes(recipe.size)
+def _describe(plan: ConversionPlan, output: Path) -> str:
+    file, size = plan.source.file, format_bytes(plan.size)
     if file.shards:
         return f"This merges {len(file.shards)} files into {output.name}, {size}, with the same values. They stay."
-    changes = ["casts the weights to fp16"] * bool(recipe.cast_tensors)
-    changes += ["drops the EMA weights"] * bool(recipe.dropped_tensors)
-    saving = file.size - recipe.size
+    changes = ["casts the weights to fp16"] * bool(plan.cast_tensors)
+    changes += ["drops the EMA weights"] * bool(plan.dropped_tensors)
+    saving = file.size - plan.size
     caveat = ", and where the web UI runs a part in more than fp16, images may differ slightly" * bool(
-        recipe.cast_tensors
+        plan.cast_tensors
     )
     return (
         f"This {' and '.join(changes)}: {size} in place of {format_bytes(file.size)}, which saves "

@@ -16,7 +16,7 @@ from ..system.memory import measure_memory
 from ..timing.history import hit_rate
 from ..timing.report import ORIGINS, LoadReport
 from ..timing.verdicts import verdicts_on
-from ..transfer.devices import known_routes
+from ..transfer.devices import known_upload_methods
 from ..transfer.threads import CORES
 from .manager import Manager
 
@@ -37,12 +37,12 @@ def machine_facts() -> dict[str, str]:
         "Python": f"{platform.python_version()}, torch {torch.__version__}",
         "RAM": f"{format_bytes(memory.total)}, with {memory.availability}",
     }
-    for device, route in known_routes().items():
+    for device, method in known_upload_methods().items():
         gpu = ""
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
             gpu = f"{properties.name}, {format_bytes(properties.total_memory)}; "
-        facts[str(device)] = gpu + route.explanation
+        facts[str(device)] = gpu + method.explanation
     return facts
 
 

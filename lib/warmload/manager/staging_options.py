@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..common.paths import real_path
 from ..common.units import parse_gigabytes
+from ..system.drives import real_path
 from ..system.stalls import if_responsive
 
 DEFAULT_LIMIT_GB = 50

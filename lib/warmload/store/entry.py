@@ -11,7 +11,7 @@ from ..system.identity import FileIdentity
 from ..transfer.pinning import is_pinned
 from ..transfer.sources import RAM_DEPTH
 from ..transfer.spans import SPAN_BYTES, Span, pack, plan_spans
-from ..transfer.writers import Part, write_on_cpu
+from ..transfer.writers import TensorWrite, write_on_cpu
 
 BLOCK_BYTES = 16 * SPAN_BYTES  # A multiple, so that no span lies across two blocks.
 _LEAST_SHARE = 0.1  # Of a model that is kept in part.
@@ -134,7 +134,7 @@ class Entry:
                 index, offset = divmod(position, BLOCK_BYTES)
                 count = min(rest.numel() // dtype.itemsize, (BLOCK_BYTES - offset) // kept.dtype.itemsize)
                 room = self.blocks[index][offset : offset + count * kept.dtype.itemsize].view(kept.dtype)
-                write_on_cpu(Part(room, 0, rest[: count * dtype.itemsize], dtype))
+                write_on_cpu(TensorWrite(room, 0, rest[: count * dtype.itemsize], dtype))
                 position += count * kept.dtype.itemsize
                 rest = rest[count * dtype.itemsize :]
             self._arrived.append((kept.name, (piece.end - piece.start) // dtype.itemsize * kept.dtype.itemsize))

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import psutil
 
-from ..common.paths import real_path
-
 HARD_DISK = "hard disk"
 SSD = "SSD"
 NETWORK = "network"
@@ -42,6 +40,14 @@ class Storage:
         if not gains_from_overlap and _SLOWEST_HARD_DISK <= speed <= _FASTEST_HARD_DISK:
             return Storage(HARD_DISK, f"{self.words} that behaves like a hard disk")
         return self
+
+
+def real_path(path: Path | str) -> str:
+    """Where a path's links lead, if the system can say."""
+    try:
+        return os.path.realpath(path)
+    except OSError:  # On Windows, for some RAM disks, network drives and long paths, which can still be read.
+        return os.path.abspath(path)
 
 
 def storage_of(path: Path) -> Storage:

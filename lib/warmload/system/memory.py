@@ -1,14 +1,17 @@
-"""How much memory this process can really have."""
+"""How much memory this process can really have, and how much the system has swapped."""
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import psutil
 
 from ..common.units import format_bytes
+from .raw import PAGE_BYTES
 
 
 @dataclass(frozen=True)
@@ -103,3 +106,36 @@ if sys.platform == "win32":
         if not ctypes.WinDLL("kernel32", use_last_error=True).GlobalMemoryStatusEx(ctypes.byref(status)):
             raise ctypes.WinError(ctypes.get_last_error())
         return int(status.ullAvailPageFile)
+
+
+class SwapCounters(NamedTuple):
+    """Running totals for the whole machine, in bytes."""
+
+    read: int  # Zero except on Linux. Other systems count the pages of ordinary files in too.
+    written: int
+
+    def since(self, earlier: "SwapCounters") -> int:
+        return max(0, self.read - earlier.read) + max(0, self.written - earlier.written)
+
+
+if sys.platform == "win32":
+    import ctypes
+
+    _PERFORMANCE_INFORMATION = 2
+    _DIRTY_PAGES_WRITTEN = 24  # Its place in that structure, in 32-bit words.
+
+    def measure_swapping() -> SwapCounters:
+        """psutil has no such counters on Windows."""
+        words = (ctypes.c_uint32 * 256)()
+        query = ctypes.WinDLL("ntdll").NtQuerySystemInformation
+        if query(_PERFORMANCE_INFORMATION, words, ctypes.sizeof(words), None):
+            return SwapCounters(0, 0)
+        return SwapCounters(0, words[_DIRTY_PAGES_WRITTEN] * PAGE_BYTES)
+
+else:
+
+    def measure_swapping() -> SwapCounters:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Containers may hide the counters, which then read as zero.
+            swap = psutil.swap_memory()
+        return SwapCounters(swap.sin if sys.platform == "linux" else 0, swap.sout)

@@ -46,20 +46,20 @@ class DiskSpeed:
 def measure_disk(path: Path, before_each_read: Callable[[], None] = lambda: None) -> DiskSpeed:
     """Takes a few seconds, however slow the drive is."""
     with explaining_os_errors(path):
-        trial = _Trial(FileIdentity.of(path), before_each_read)
-        trial.read([trial.file.size - 1], PAGE_BYTES)  # A sleeping disk spins up here.
+        reader = _TimedReader(FileIdentity.of(path), before_each_read)
+        reader.read([reader.file.size - 1], PAGE_BYTES)  # A sleeping disk spins up here.
         # Different halves, since a server or a drive has a cache of its own.
-        middle = trial.file.size // 2 // _READ_BYTES * _READ_BYTES
-        one = trial.stream(range(0, middle or trial.file.size, _READ_BYTES), 1)
-        several = trial.stream(range(middle, trial.file.size, _READ_BYTES), _STREAMS)
-        offsets = random.Random().choices(range(trial.file.size), k=_SEEKS)
-        access = statistics.median(trial.read([offset], PAGE_BYTES)[1] for offset in offsets)
+        middle = reader.file.size // 2 // _READ_BYTES * _READ_BYTES
+        one = reader.stream(range(0, middle or reader.file.size, _READ_BYTES), 1)
+        several = reader.stream(range(middle, reader.file.size, _READ_BYTES), _STREAMS)
+        offsets = random.Random().choices(range(reader.file.size), k=_SEEKS)
+        access = statistics.median(reader.read([offset], PAGE_BYTES)[1] for offset in offsets)
     gains = several > one * _OVERLAP_MUST_GAIN
     storage = storage_of(path).as_measured(max(one, several), gains_from_overlap=gains)
-    return DiskSpeed(storage.words, one, several, access, trial.file.size)
+    return DiskSpeed(storage.words, one, several, access, reader.file.size)
 
 
-class _Trial:
+class _TimedReader:
     def __init__(self, file: FileIdentity, before_each_read: Callable[[], None]) -> None:
         self.file = file
         self._before_each_read = before_each_read

@@ -22,7 +22,7 @@ class StalledError(CheckpointError):
     """The call may still return, and write into whatever memory it was given."""
 
 
-def may_pass(error: CheckpointError) -> bool:
+def is_drive_error(error: CheckpointError) -> bool:
     """Whether the drive is at fault rather than the file."""
     return isinstance(error, StalledError) or isinstance(error.__cause__, OSError)
 

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from ..common.console import logger
 from ..common.errors import CheckpointError, is_out_of_memory
-from ..system.swapping import measure_swapping
+from ..system.memory import measure_swapping
 from .history import History, merged
 from .recorder import Progress, Recorder
 from .report import LoadReport

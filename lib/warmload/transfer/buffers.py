@@ -8,11 +8,10 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..system.raw import PAGE_BYTES, allocate, as_memoryview, copy_bytes
-from .pacing import DIRECT, FEW
 from .spans import BUFFER_BYTES
 from .writers import Fence
 
-_KEPT_BUFFERS = DIRECT + FEW
+_KEPT_BUFFERS = 12  # As many as the ring of a load with direct reads has.
 
 # Kept between loads, because touching fresh memory costs more than reading into it.
 _idle: list[Tensor] = []

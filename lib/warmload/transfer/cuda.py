@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..system.raw import as_values, flat_bytes
 from .spans import BUFFER_BYTES
-from .writers import Fence, Part, write_elements
+from .writers import Fence, TensorWrite, write_elements
 
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
@@ -49,7 +49,7 @@ class CudaWriter:
             error = int(runtime.cudart().cudaHostRegister(address, nbytes, _FOR_EVERY_GPU))
         return None if error else unpin
 
-    def write(self, parts: Sequence[Part]) -> Fence:
+    def write(self, parts: Sequence[TensorWrite]) -> Fence:
         with self._lock, self._runtime.device(self._device), self._runtime.stream(self._stream):
             for part in parts:
                 self._upload(part)
@@ -59,7 +59,7 @@ class CudaWriter:
     def finish(self) -> None:
         self._stream.synchronize()
 
-    def _upload(self, part: Part) -> None:
+    def _upload(self, part: TensorWrite) -> None:
         nbytes = part.raw.numel()
         if part.is_verbatim:
             target = flat_bytes(part.destination)[part.first_byte : part.first_byte + nbytes]

@@ -1,20 +1,44 @@
-"""Which writer each device gets."""
+"""Which writer each device gets, and the self-check that decides it for a GPU."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..common.errors import is_out_of_memory
+from ..formats.dtypes import dtype_name
+from ..system.raw import flat_bytes
 from .cuda import CudaWriter
-from .selfcheck import FP8_CASES, USUAL_CASES, Cases, find_fault
+from .sources import TensorSource
+from .spans import header_for, plan_spans
+from .stream import Stream
+from .transfer import Transfer
 from .writers import CpuWriter, PlainWriter, Writer
+
+# Where casts tend to differ: overflow, subnormals, signed zero and ties. No NaN, whose bits vary on the CPU too.
+_EDGE_VALUES = (65504.0, 65520.0, 1e30, -1e30, 6e-8, 2.9e-8, 3.1e-8, 1e-40, -0.0, 1 + 2**-11, 1 + 3 * 2**-11)
+_SHAPE = (96, 2048, 3, 3)  # Together the casts fill more spans than the ring has buffers.
+_Casts = Sequence[tuple[torch.dtype, torch.dtype, torch.memory_format]]
+_USUAL_CASTS: _Casts = (
+    (torch.float16, torch.float16, torch.contiguous_format),
+    (torch.float32, torch.float16, torch.contiguous_format),
+    (torch.float32, torch.bfloat16, torch.contiguous_format),
+    (torch.bfloat16, torch.float16, torch.contiguous_format),
+    (torch.float16, torch.float32, torch.channels_last),
+)
+_FP8_CASTS: _Casts = [  # Some builds of torch miscast small values to fp8 on Blackwell GPUs.
+    (stored, fp8, torch.contiguous_format)
+    for stored in (torch.float32, torch.float16, torch.bfloat16)
+    for fp8 in (torch.float8_e4m3fn, torch.float8_e5m2)
+]
 
 
 @dataclass(frozen=True)
-class Route:
+class UploadMethod:
     """How weights reach one device, and why."""
 
     asynchronous: bool
@@ -24,8 +48,8 @@ class Route:
 
 
 _PASSED = "asynchronous upload, self-check passed"
-_UNCHECKED = Route(False, "plain copy, because there was no memory for the self-check")
-_routes: dict[torch.device, Route] = {}
+_UNCHECKED = UploadMethod(False, "plain copy, because there was no memory for the self-check")
+_upload_methods: dict[torch.device, UploadMethod] = {}
 _lock = threading.Lock()
 
 
@@ -37,20 +61,20 @@ def cuda_runtime(device: torch.device) -> Any:
 def make_writer(device: torch.device) -> Writer:
     if device.type == "cpu":
         return CpuWriter()
-    route = route_to(device)
-    return CudaWriter(device, cuda_runtime(device), route.casts_to_fp8) if route.asynchronous else PlainWriter()
+    method = upload_method(device)
+    return CudaWriter(device, cuda_runtime(device), method.casts_to_fp8) if method.asynchronous else PlainWriter()
 
 
-def route_to(device: torch.device) -> Route:
+def upload_method(device: torch.device) -> UploadMethod:
     """Decided on the first use of a device, by a self-check where the fast path could apply."""
     with _lock:
-        if device not in _routes and (route := _choose_route(device)) is not None:
-            _routes[device] = route
-        return _routes.get(device, _UNCHECKED)
+        if device not in _upload_methods and (method := _choose_method(device)) is not None:
+            _upload_methods[device] = method
+        return _upload_methods.get(device, _UNCHECKED)
 
 
-def known_routes() -> dict[torch.device, Route]:
-    return dict(_routes)
+def known_upload_methods() -> dict[torch.device, UploadMethod]:
+    return dict(_upload_methods)
 
 
 def default_device() -> torch.device:
@@ -61,28 +85,54 @@ def default_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
-def _choose_route(device: torch.device) -> Route | None:
+def _choose_method(device: torch.device) -> UploadMethod | None:
     """None if memory ran out, which says nothing about the GPU."""
     runtime = cuda_runtime(device)
     if runtime is None:
-        return Route(False, "plain copy")
+        return UploadMethod(False, "plain copy")
     if "[ZLUDA]" in runtime.get_device_name(device):
-        return Route(False, "plain copy, because ZLUDA's asynchronous copies are unreliable")
+        return UploadMethod(False, "plain copy, because ZLUDA's asynchronous copies are unreliable")
     try:
-        if fault := _fault_in(USUAL_CASES, device, runtime):
+        if fault := _self_check(_USUAL_CASTS, device, runtime):
             why = f"plain copy, because the self-check of fast uploads failed ({fault})"
-            return Route(False, why, failed_check=True)
-        if fault := _fault_in(FP8_CASES, device, runtime):
-            return Route(True, f"{_PASSED}, but the CPU casts to fp8 ({fault})", casts_to_fp8=False)
+            return UploadMethod(False, why, failed_check=True)
+        if fault := _self_check(_FP8_CASTS, device, runtime):
+            return UploadMethod(True, f"{_PASSED}, but the CPU casts to fp8 ({fault})", casts_to_fp8=False)
     except MemoryError:
         return None
-    return Route(True, _PASSED)
+    return UploadMethod(True, _PASSED)
 
 
-def _fault_in(cases: Cases, device: torch.device, runtime: Any) -> str | None:
+def _self_check(casts: _Casts, device: torch.device, runtime: Any) -> str | None:
+    """Says what went wrong, if anything did. Raises only MemoryError."""
     try:
-        return find_fault(device, partial(CudaWriter, runtime=runtime), cases)
+        return _first_wrong_cast(casts, device, runtime)
     except Exception as error:
         if is_out_of_memory(error):  # Only torch's own allocator raises OutOfMemoryError. The driver does not.
             raise MemoryError from error
         return f"{type(error).__name__}: {error}"
+
+
+def _first_wrong_cast(casts: _Casts, device: torch.device, runtime: Any) -> str | None:
+    """Uploads a few megabytes, and compares them bit for bit with the CPU's casts."""
+    values = _test_values()
+    stored, destinations = {}, {}
+    for stored_dtype, dtype, memory_format in casts:
+        cast = f"{dtype_name(stored_dtype)} to {dtype_name(dtype)}"
+        stored[cast] = values.to(stored_dtype)
+        destinations[cast] = torch.empty(_SHAPE, dtype=dtype, device=device, memory_format=memory_format)
+    spans = plan_spans(header_for(stored).tensors.values())
+    transfer = Transfer(destinations, partial(CudaWriter, runtime=runtime))
+    Stream(TensorSource(stored), spans, transfer).run()
+    for cast, destination in destinations.items():
+        expected = stored[cast].to(destination.dtype)
+        if not torch.equal(flat_bytes(destination.cpu().contiguous()), flat_bytes(expected)):
+            return f"wrong values from {cast}"
+    return None
+
+
+def _test_values() -> Tensor:
+    generator = torch.Generator().manual_seed(0)  # The host's seed must not move.
+    values = torch.randn(_SHAPE, generator=generator, dtype=torch.float32, device="cpu")
+    values.view(-1)[: len(_EDGE_VALUES)] = torch.tensor(_EDGE_VALUES, dtype=torch.float32, device="cpu")
+    return values

@@ -13,16 +13,15 @@ from torch import Tensor
 
 from ..common.errors import changed_while_reading, explaining_os_errors
 from ..formats.header import StoredTensor
+from ..formats.holes import ZeroScanner
 from ..formats.integrity import require_no_holes
 from ..formats.shards import find_model, header_of
-from ..formats.zeros import ZeroScanner
 from ..system.drives import storage_of
 from ..system.files import open_for_reading, read_at
 from ..system.identity import SHARD_STRIDE, FileIdentity
 from ..system.raw import PAGE_BYTES, copy_bytes, flat_bytes, memory_at
 from ..system.stalls import if_responsive, unless_stalled
-from .pacing import FEW, Pacer
-from .probes import FileProbes
+from .pacing import FEW, FileProbes, Pacer
 from .spans import Span
 from .threads import CORES
 

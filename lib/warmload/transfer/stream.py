@@ -10,9 +10,9 @@ from ..system.stalls import StalledError
 from ..timing.activity import Activity
 from .buffers import Buffer, Ring
 from .pacing import FEW, MANY
-from .pool import Task, ThreadPool
 from .sources import RAM_DEPTH, FileSource, Source
 from .spans import Span
+from .threads import Task, ThreadPool
 from .transfer import Transfer
 
 Tap = Callable[[Span, Tensor], None]

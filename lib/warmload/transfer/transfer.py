@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from .buffers import Buffer, borrow_buffer, return_buffer
 from .cuda import CudaWriter
 from .pinning import is_pinned
-from .ram import RamTargets
 from .spans import BUFFER_BYTES, Piece, Span
-from .writers import CpuWriter, Part, PlainWriter, Writer
+from .writers import CpuDestinations, CpuWriter, PlainWriter, TensorWrite, Writer
 
 
 class Portion(NamedTuple):
@@ -48,7 +47,7 @@ class Transfer:
                     whole_in_ram[name] = tensor
             else:
                 self._targets[name] = [self._add_target(*portion) for portion in destination]
-        self.in_ram = RamTargets(whole_in_ram)
+        self.in_ram = CpuDestinations(whole_in_ram)
         self.devices = [device for device in self._writers if device is not None]
         self.gpu = next((writer for writer in self._writers.values() if isinstance(writer, CudaWriter)), None)
         self.only_uploads = self.gpu is not None and len(self._writers) == 1
@@ -93,7 +92,7 @@ class Transfer:
     def _write_parts(self, span: Span, raw: Tensor, buffer: Buffer) -> None:
         if self.gpu is not None and not is_pinned(raw):
             raw = buffer.holding(raw)
-        batches: dict[Writer, list[Part]] = {}
+        batches: dict[Writer, list[TensorWrite]] = {}
         for piece in span.pieces:
             for destination, first_element, writer in self._targets.get(piece.tensor.name, ()):
                 if (part := _part_for(destination, first_element, piece, raw, span.start)) is not None:
@@ -116,10 +115,10 @@ def _share_storage(first: Tensor, second: Tensor) -> bool:
     return first.device == second.device and (not has_address or first.data_ptr() == second.data_ptr())
 
 
-def _part_for(destination: Tensor, first_element: int, piece: Piece, raw: Tensor, raw_start: int) -> Part | None:
+def _part_for(destination: Tensor, first_element: int, piece: Piece, raw: Tensor, raw_start: int) -> TensorWrite | None:
     dtype = piece.tensor.dtype
     origin = piece.tensor.start + first_element * dtype.itemsize
     start, end = max(piece.start, origin), min(piece.end, origin + destination.numel() * dtype.itemsize)
     if start >= end:
         return None
-    return Part(destination, (start - origin) // dtype.itemsize, raw[start - raw_start : end - raw_start], dtype)
+    return TensorWrite(destination, (start - origin) // dtype.itemsize, raw[start - raw_start : end - raw_start], dtype)

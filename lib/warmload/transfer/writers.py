@@ -1,5 +1,6 @@
 """Writing runs of a file's bytes into tensors, in the tensors' own precision."""
 
+import ctypes
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -7,10 +8,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..formats.header import StoredTensor
 from ..system.raw import as_values, copy_bytes
+from .spans import Span
 
 
-class Part(NamedTuple):
+class TensorWrite(NamedTuple):
     """`raw` holds elements of `dtype`, which belong in `destination` from `first_element` on."""
 
     destination: Tensor
@@ -34,7 +37,7 @@ class Fence(Protocol):
 class Writer(Protocol):
     """Serves one device for one load. Several threads call `write` at once."""
 
-    def write(self, parts: Sequence[Part]) -> Fence | None:
+    def write(self, parts: Sequence[TensorWrite]) -> Fence | None:
         """Returns what to wait for before the parts' bytes may change, if anything."""
 
     def finish(self) -> None:
@@ -59,7 +62,7 @@ def write_elements(destination: Tensor, first: int, values: Tensor) -> None:
         write_elements(destination[row + whole_rows], 0, values[whole_rows * row_size :])
 
 
-def write_on_cpu(part: Part) -> None:
+def write_on_cpu(part: TensorWrite) -> None:
     if part.is_verbatim:
         copy_bytes(part.destination.data_ptr() + part.first_byte, part.raw)
     else:
@@ -67,7 +70,7 @@ def write_on_cpu(part: Part) -> None:
 
 
 class CpuWriter:
-    def write(self, parts: Sequence[Part]) -> None:
+    def write(self, parts: Sequence[TensorWrite]) -> None:
         for part in parts:
             write_on_cpu(part)
 
@@ -82,7 +85,7 @@ class PlainWriter:
         self._lock = threading.Lock()  # Not every backend is safe to call from two threads.
         self._assembling: dict[int, tuple[Tensor, int]] = {}
 
-    def write(self, parts: Sequence[Part]) -> None:
+    def write(self, parts: Sequence[TensorWrite]) -> None:
         with self._lock:
             for part in parts:
                 self._add(part)
@@ -90,7 +93,7 @@ class PlainWriter:
     def finish(self) -> None:
         self._assembling.clear()
 
-    def _add(self, part: Part) -> None:
+    def _add(self, part: TensorWrite) -> None:
         destination = part.destination
         if id(destination) in self._assembling:
             whole, filled = self._assembling.pop(id(destination))
@@ -102,3 +105,49 @@ class PlainWriter:
             destination.copy_(whole)
         else:
             self._assembling[id(destination)] = (whole, filled)
+
+
+class CpuDestinations:
+    """Contiguous tensors that each receive the whole of a stored one."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def addresses(self, span: Span) -> list[int] | None:
+        """Where each piece ends up, if all of them go here unchanged."""
+        addresses = []
+        for stored, start, _ in span.pieces:
+            if (tensor := self._target_of(stored)) is None or tensor.dtype != stored.dtype:
+                return None
+            addresses.append(tensor.data_ptr() + start - stored.start)
+        return addresses
+
+    def copy(self, span: Span, raw: Tensor) -> bool:
+        """False, with nothing written, if a piece goes elsewhere or needs a cast."""
+        if (addresses := self.addresses(span)) is None:
+            return False
+        origin = raw.data_ptr() - span.start
+        for (_, start, end), address in zip(span.pieces, addresses, strict=True):
+            ctypes.memmove(address, origin + start, end - start)
+        return True
+
+    def cast(self, span: Span, raw: Tensor) -> bool:
+        """False, with nothing written, unless the span holds one dtype and all of it is cast to here."""
+        dtype, targets, counts = span.pieces[0].tensor.dtype, [], []
+        for piece in span.pieces:
+            if (tensor := self._target_of(piece.tensor)) is None or not piece.tensor.dtype == dtype != tensor.dtype:
+                return False
+            counts.append((piece.end - piece.start) // dtype.itemsize)
+            targets.append(_elements(tensor, piece.first_element, counts[-1]))
+        if sum(counts) * dtype.itemsize != span.nbytes:
+            return False
+        torch._foreach_copy_(targets, as_values(raw, dtype).split_with_sizes(counts))
+        return True
+
+    def _target_of(self, stored: StoredTensor) -> Tensor | None:
+        tensor = self._tensors.get(stored.name)
+        return tensor if tensor is not None and tensor.numel() * stored.dtype.itemsize == stored.nbytes else None
+
+
+def _elements(tensor: Tensor, first: int, count: int) -> Tensor:
+    return tensor if tensor.shape == (count,) else tensor.as_strided((count,), (1,), tensor.storage_offset() + first)

@@ -16,7 +16,7 @@ from ...formats.foreign import is_gguf
 from ...formats.index import RANK_FILE, is_index
 from ...formats.packed import require_plausible
 from ...formats.shards import find_model, header_of, is_parsed_by_us
-from ...system.stalls import may_pass
+from ...system.stalls import is_drive_error
 from ...timing.log import explain
 from .folder import Found
 
@@ -47,7 +47,9 @@ def examine(found: Found) -> Facts:
         contents = identify(header.shapes)
         refuse_add_ons(name, contents)
     except CheckpointError as error:
-        return Facts(problem=str(error), is_incomplete=isinstance(error, IncompleteError), may_pass=may_pass(error))
+        return Facts(
+            problem=str(error), is_incomplete=isinstance(error, IncompleteError), may_pass=is_drive_error(error)
+        )
     except MemoryError as error:
         return Facts(problem=explain(error), may_pass=True)
     used = [header.tensors[name] for name in used_names(header.tensors)]

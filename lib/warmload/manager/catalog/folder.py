@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...common.errors import CheckpointError
-from ...common.paths import real_path
 from ...convert.output import UNFINISHED
 from ...formats.index import RANK_FILE, is_index, shards_in
-from ...system.drives import keeps_inodes
-from ...system.identity import FileIdentity, stamp_of
-from ...system.marks import listed_marks
+from ...system.drives import keeps_inodes, real_path
+from ...system.identity import FileIdentity, listed_marks, stamp_of
 
 Accepts = Callable[[str], bool]  # Is given a file's name.
 

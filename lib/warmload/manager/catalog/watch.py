@@ -6,9 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...common.paths import real_path
 from ...convert.output import remove_leftovers
-from ...system.drives import storage_of
+from ...system.drives import real_path, storage_of
 from .events import Events
 from .folder import Accepts, Found, Scan, scan_folder
 

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...formats.header import LENGTH_BYTES, Header, StoredTensor, read_header
-from ...formats.writing import encode_header
+from ...formats.header import LENGTH_BYTES, Header, StoredTensor, encode_header, read_header
 from ...system.identity import FileIdentity
 from ..entry import Wanted, can_serve
 from .checksums import DamagedCopyError

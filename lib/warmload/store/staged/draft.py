@@ -10,7 +10,7 @@ from ...system.files import write_all
 from ...system.identity import FileIdentity
 from ...system.raw import allocate, as_memoryview
 from ...transfer.spans import BUFFER_BYTES, Span
-from ...transfer.writers import Part, write_on_cpu
+from ...transfer.writers import TensorWrite, write_on_cpu
 from ..entry import Wanted, layout_for
 from .checksums import MODULUS, word_sum
 from .copy import encode_copy_header
@@ -57,7 +57,7 @@ class Draft:
                 position += (offset - position) % _ALIGNMENT
                 room = buffer[position : position + (piece.end - piece.start) // dtype.itemsize * kept.dtype.itemsize]
                 write_on_cpu(
-                    Part(room.view(kept.dtype), 0, raw[piece.start - span.start : piece.end - span.start], dtype)
+                    TensorWrite(room.view(kept.dtype), 0, raw[piece.start - span.start : piece.end - span.start], dtype)
                 )
                 runs.append(Run(kept.name, offset, room))
                 position += room.numel()

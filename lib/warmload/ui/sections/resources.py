@@ -4,7 +4,7 @@ from ...common.units import format_bytes
 from ...manager.manager import Manager
 from ...manager.optimiser import Optimiser
 from ...store.ram import Holding
-from ...transfer.devices import known_routes
+from ...transfer.devices import known_upload_methods
 from .loads import render_running
 from .markup import button, notice, quiet, text
 
@@ -25,10 +25,14 @@ def render_gauge(manager: Manager) -> str:
         key.append(f'<span><i class="{colour}"></i>{words}</span>')
     total = f"{format_bytes(held)} of {format_bytes(cache.budget_bytes)}" if held else "Nothing is warm"
     budget = f"The budget is {format_bytes(cache.budget_bytes)}. {manager.service.budget_reason}"
-    routes = (f"{device}: {route.explanation}." for device, route in known_routes().items() if not route.failed_check)
+    uploads = (
+        f"{device}: {method.explanation}."
+        for device, method in known_upload_methods().items()
+        if not method.failed_check
+    )
     return (
         f'<div class="warmload-gauge" role="img" aria-label="{total}">{"".join(segments)}</div>'
-        f'<p class="warmload-key"><b>{total}</b>{"".join(key)}</p>{quiet(" ".join([budget, *routes]))}'
+        f'<p class="warmload-key"><b>{total}</b>{"".join(key)}</p>{quiet(" ".join([budget, *uploads]))}'
     )
 
 
