@@ -35,7 +35,8 @@ def run(options: argparse.Namespace) -> None:
     output = options.output.absolute()
     require_room_for(output, 0)  # Before a download is waited for.
     source = open_source(local_path(options.source, or_slices=True), options.ranks, options.files)
-    plan, files = plan_conversion(source, options.dtype, drop_ema=options.drop_ema), len(source.file.files)
+    plan = plan_conversion(source, options.dtype, drop_ema=options.drop_ema)
+    files = len(source.file.files)
     began = time.perf_counter()
     with tqdm(total=plan.size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
@@ -60,7 +61,7 @@ def run(options: argparse.Namespace) -> None:
         print(f"warmload: note: {printable(note)}", file=sys.stderr)
     summary = (
         f"Wrote {output.name} in {format_seconds(seconds)}: {format_bytes(plan.size)} from "
-        f"{format_bytes(source.file.size)} in {files} file{'s' * (files > 1)}, {len(plan.layout)} tensors "
+        f"{format_bytes(source.file.size)} in {files} {'files' if files > 1 else 'file'}, {len(plan.layout)} tensors "
         f"({plan.cast_tensors} cast, {plan.dropped_tensors} dropped)."
     )
     print(json.dumps(result, indent=2) if options.json else printable(summary))

@@ -61,7 +61,6 @@ def _lines(facts: dict[str, Any]) -> list[str]:
     if facts["trailing_bytes"]:
         lines.append(f"  {format_bytes(facts['trailing_bytes'])} of padding follow the last tensor.")
     for name, value in facts["metadata"].items():
-        lines.append(
-            f"  {name}: {value[:_SHOWN_METADATA_CHARACTERS]}{'...' * (len(value) > _SHOWN_METADATA_CHARACTERS)}"
-        )
+        ellipsis = "..." if len(value) > _SHOWN_METADATA_CHARACTERS else ""
+        lines.append(f"  {name}: {value[:_SHOWN_METADATA_CHARACTERS]}{ellipsis}")
     return lines

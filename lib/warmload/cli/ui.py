@@ -42,7 +42,8 @@ def run(options: argparse.Namespace) -> None:
     device = usable_device(options.device)
     with ExitStack() as stack:
         # Being terminated should clean up as Ctrl+C does.
-        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGTERM, earlier_handler)
         listener = stack.enter_context(_listen(options.port))
         if folder is None:
             scratch = tempfile.TemporaryDirectory(prefix="warmload-samples-", ignore_cleanup_errors=True)

@@ -1,4 +1,4 @@
-"""The error that callers can act on."""
+"""The errors that callers can act on, and the wording that several of them share."""
 
 import errno
 from collections.abc import Iterator
@@ -31,13 +31,13 @@ class ReadStoppedError(Exception):
 
 
 def quoted(name: object) -> str:
-    """For a name from a file, which may be of any length."""
+    """A name from a file in quotes, cut short if it is long."""
     text = repr(name[: _QUOTED_CHARACTERS + 1] if isinstance(name, str | list) else name)
     return text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}..."
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """RAM, VRAM or Windows' commit limit."""
+    """Whether RAM, VRAM or Windows' commit limit has run out."""
     if isinstance(error, CheckpointError):  # Its text has users' words.
         return False
     if isinstance(error, OSError) and error.errno is not None:
@@ -59,6 +59,7 @@ def changed_while_reading(path: Path) -> CheckpointError:
 
 @contextmanager
 def explaining_os_errors(path: Path) -> Iterator[None]:
+    """Turns an OSError into a CheckpointError that names the file, or into a MemoryError."""
     try:
         yield
     except FileNotFoundError as error:

@@ -22,7 +22,7 @@ _RENAME_TRIES = 10
 
 
 class StateFile(Generic[Value]):
-    """`{"version": N, "data": ...}`, replaced whole, under a lock that two web UIs can share.
+    """A JSON file of `{"version": N, "data": ...}`, replaced whole under a lock that two web UIs can share.
 
     A damaged file is set aside, and a newer version's is left alone. Neither stops anything, and
     nor does a folder that cannot be written: `problem` then says what is not being remembered.

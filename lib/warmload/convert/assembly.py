@@ -20,13 +20,20 @@ from .source import Slice, SourceTensor
 BATCH_BYTES = 64 * MIB
 
 
+class BlockRead(NamedTuple):
+    """Consecutive stored rows, and where in a block they belong."""
+
+    stored: StoredTensor
+    where: tuple[slice, ...]
+
+
 class RowBlock(NamedTuple):
-    """Consecutive rows of a tensor of the new file, and where in them each stored run belongs."""
+    """Consecutive rows of a tensor of the new file, and the reads that fill them."""
 
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    parts: list[tuple[StoredTensor, tuple[slice, ...]]]
+    reads: list[BlockRead]
 
     @property
     def nbytes(self) -> int:
@@ -53,15 +60,18 @@ def assemble(
     """Fills `room`. Returns the name and the largest finite magnitude of each block that was cast."""
     rooms = room.split([block.nbytes for block in batch])
     blocks = [(block, raw.view(block.dtype).view(block.shape)) for block, raw in zip(batch, rooms, strict=True)]
-    _read(source, [(run, values[where]) for block, values in blocks for run, where in block.parts], before_each_read)
+    destinations = [(read.stored, values[read.where]) for block, values in blocks for read in block.reads]
+    _read(source, destinations, before_each_read)
 
-    def peak(block: RowBlock, values: Tensor) -> float:
-        if is_in_range(found := peak_of(values), block.dtype):
-            return found
-        # Only the stored values tell whether the cast made these infinities or zeros.
-        return max(_stored_peak(source, run, before_each_read) for run, _ in block.parts)
-
-    return [(block.name, peak(block, values)) for block, values in blocks if block.dtype != block.parts[0][0].dtype]
+    peaks = []
+    for block, values in blocks:
+        if block.dtype == block.reads[0].stored.dtype:
+            continue
+        peak = peak_of(values)
+        if not is_in_range(peak, block.dtype):  # Only the stored values tell whether the cast is to blame.
+            peak = max(_stored_peak(source, read.stored, before_each_read) for read in block.reads)
+        peaks.append((block.name, peak))
+    return peaks
 
 
 def _blocks_of(tensor: StoredTensor, whole: SourceTensor) -> Iterator[RowBlock]:
@@ -74,18 +84,20 @@ def _blocks_of(tensor: StoredTensor, whole: SourceTensor) -> Iterator[RowBlock]:
     rows_at_once = max(1, BATCH_BYTES // 2 // (tensor.nbytes // shape[0]))
     for first in range(0, shape[0], rows_at_once):
         end = min(shape[0], first + rows_at_once)
-        parts = [_part(each, first, end) for each in slices if each.offsets[0] < end and first < each.ends[0]]
-        yield RowBlock(tensor.name, tensor.dtype, (end - first, *shape[1:]), parts)
+        reads = [_read_of(each, first, end) for each in slices if each.offsets[0] < end and first < each.ends[0]]
+        yield RowBlock(tensor.name, tensor.dtype, (end - first, *shape[1:]), reads)
 
 
-def _part(piece: Slice, first_row: int, end_row: int) -> tuple[StoredTensor, tuple[slice, ...]]:
-    stored, first, end = piece.stored, max(first_row, piece.offsets[0]), min(end_row, piece.ends[0])
+def _read_of(piece: Slice, first_row: int, end_row: int) -> BlockRead:
+    """What a slice holds of these rows of its tensor."""
+    stored = piece.stored
+    first, end = max(first_row, piece.offsets[0]), min(end_row, piece.ends[0])
     row_bytes = stored.nbytes // stored.shape[0]
     start = stored.start + (first - piece.offsets[0]) * row_bytes
-    run = StoredTensor(
-        str(start), stored.dtype, (end - first, *stored.shape[1:]), start, start + (end - first) * row_bytes
-    )
-    return run, (slice(first - first_row, end - first_row), *map(slice, piece.offsets[1:], piece.ends[1:]))
+    shape = (end - first, *stored.shape[1:])
+    rows = StoredTensor(str(start), stored.dtype, shape, start, start + shape[0] * row_bytes)
+    other_axes = map(slice, piece.offsets[1:], piece.ends[1:])
+    return BlockRead(rows, (slice(first - first_row, end - first_row), *other_axes))
 
 
 def _read(source: FileSource, runs: list[tuple[StoredTensor, Tensor]], before_each_read: Callable[[], None]) -> None:
@@ -94,7 +106,8 @@ def _read(source: FileSource, runs: list[tuple[StoredTensor, Tensor]], before_ea
 
 
 def _stored_peak(source: FileSource, run: StoredTensor, before_each_read: Callable[[], None]) -> float:
-    _read(source, [(run, values := run.empty())], before_each_read)
+    values = run.empty()
+    _read(source, [(run, values)], before_each_read)
     return finite_peak_of(values)
 
 

@@ -21,6 +21,8 @@ _NAMED_TENSORS = 3
 
 @dataclass(frozen=True)
 class ConversionPlan:
+    """The tensors that a conversion writes, each with its new dtype."""
+
     source: SourceModel
     dtypes: dict[str, torch.dtype]
     is_quantised: bool
@@ -50,10 +52,13 @@ class ConversionPlan:
     @property
     def notes(self) -> list[str]:
         """Why the file is larger than its precision suggests."""
-        notes = ["The quantised layers keep their precision."] * self.is_quantised
+        notes = []
+        if self.is_quantised:
+            notes.append("The quantised layers keep their precision.")
         if names := self.out_of_range:
-            rest = len(names) - _NAMED_TENSORS
-            some = ", ".join(map(quoted, names[:_NAMED_TENSORS])) + f" and {rest} more" * (rest > 0)
+            some = ", ".join(map(quoted, names[:_NAMED_TENSORS]))
+            if len(names) > _NAMED_TENSORS:
+                some += f" and {len(names) - _NAMED_TENSORS} more"
             notes.append(f"Tensors with values too large or too small for the new precision keep their own: {some}.")
         return notes
 
@@ -65,7 +70,7 @@ class ConversionPlan:
 def plan_conversion(
     source: SourceModel, dtype: torch.dtype | None = None, *, drop_ema: bool = False, only_to_shrink: bool = False
 ) -> ConversionPlan:
-    """Reads no weights."""
+    """Chooses the tensors of the new file and their dtypes. It reads no weights."""
     if source.incomplete_because:
         raise CheckpointError(source.incomplete_because)
     shapes = {name: tensor.shape for name, tensor in source.tensors.items()}

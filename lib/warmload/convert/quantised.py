@@ -22,9 +22,8 @@ def quantised_tensors(source: SourceModel) -> set[str]:
     """All that belongs to a quantised layer. In doubt a tensor is counted in, which only costs room."""
     tensors, descriptions = source.tensors, list(_descriptions(source.metadata))
     markers = {name for name in tensors if name.endswith(_MARKER)}
-    fp8 = {
-        name for name, tensor in tensors.items() if is_castable(tensor.dtype) and tensor.dtype.itemsize == 1
-    } - markers
+    fp8 = {name for name, tensor in tensors.items() if is_castable(tensor.dtype) and tensor.dtype.itemsize == 1}
+    fp8 -= markers
     layers = {_layer_of(name) for name, tensor in tensors.items() if _is_packed(name, tensor) or _SCALE.search(name)}
     for described in (each["layers"] for each in descriptions if isinstance(each.get("layers"), dict)):
         layers.update(prefix + layer for layer in described for prefix in ("", UNET_PREFIX))

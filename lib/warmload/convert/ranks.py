@@ -45,7 +45,8 @@ def _places(names: Sequence[str]) -> tuple[set[tuple[int, int]], int]:
     matches = [match for name in names if (match := RANK_FILE.fullmatch(name))]
     if not matches:
         return {(rank, 1) for rank in range(1, len(names) + 1)}, 1
-    places, parts = {(int(match["rank"]), int(match["part"])) for match in matches}, int(matches[0]["parts"])
+    places = {(int(match["rank"]), int(match["part"])) for match in matches}
+    parts = int(matches[0]["parts"])
     for match in matches:
         if int(match["parts"]) != parts or not int(match["rank"]) or not 1 <= int(match["part"]) <= parts:
             raise CheckpointError(f"{match[0]} is not numbered as a file of this save would be. {ONE_SAVE}")

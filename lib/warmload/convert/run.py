@@ -54,7 +54,8 @@ def _write(
     on_progress: Callable[[int, int], object],
     before_each_read: Callable[[], None],
 ) -> None:
-    model, batches, size = plan.source.file, list(batches_of(plan)), plan.size
+    model, size = plan.source.file, plan.size
+    batches = list(batches_of(plan))
     sizes = [sum(block.nbytes for block in batch) for batch in batches]
     buffers = [allocate(max(sizes)) for _ in sizes[:2]]
     peaks: dict[str, float] = {}
@@ -70,7 +71,8 @@ def _write(
                 peaks[name] = max(peak, peaks.get(name, 0))
             writing.result()
             writing = writer.submit(write_all, file, as_memoryview(room))
-            on_progress(done := done + nbytes, size)
+            done += nbytes
+            on_progress(done, size)
         writing.result()
     source.require_one_version()
     if names := [name for name, peak in peaks.items() if peak and not is_in_range(peak, plan.dtypes[name])]:

@@ -24,6 +24,8 @@ _OF_ONE_FILE = (_OFFSETS_KEY, "DCP_VERSION")
 
 
 class Slice(NamedTuple):
+    """A stored tensor that is a block of a larger one, or all of it."""
+
     stored: StoredTensor
     offsets: tuple[int, ...]  # Of its first element in the whole tensor.
 
@@ -33,6 +35,8 @@ class Slice(NamedTuple):
 
 
 class SourceTensor(NamedTuple):
+    """One tensor of the model to convert, and the slices that make it up."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     slices: Sequence[Slice]
@@ -40,6 +44,8 @@ class SourceTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class SourceModel:
+    """The model to convert: one file, its shards, or the per-rank files of a save."""
+
     file: FileIdentity
     tensors: dict[str, SourceTensor]
     metadata: dict[str, str]
@@ -62,14 +68,18 @@ def open_source(path: PathLike, ranks: int | None = None, file_count: int | None
     for file, each in zip(model.files, headers, strict=True):
         if _OFFSETS_KEY in each.metadata and any(map(any, _offsets_in(file, each).values())):
             raise CheckpointError(f"{file.path.name} holds only one rank's slices. Name the folder of all the ranks.")
-    tensors = {
-        key: SourceTensor(t.dtype, t.shape, [Slice(t, (0,) * len(t.shape))]) for key, t in header.tensors.items()
-    }
-    return SourceModel(model, tensors, _merged_metadata(model.files, headers) if model.shards else header.metadata)
+    tensors = {key: _unsliced(stored) for key, stored in header.tensors.items()}
+    metadata = _merged_metadata(model.files, headers) if model.shards else header.metadata
+    return SourceModel(model, tensors, metadata)
 
 
 def is_about_quantisation(metadata_key: str) -> bool:
     return "quant" in metadata_key.lower()
+
+
+def _unsliced(stored: StoredTensor) -> SourceTensor:
+    origin = (0,) * len(stored.shape)
+    return SourceTensor(stored.dtype, stored.shape, [Slice(stored, origin)])
 
 
 def _possible_slices(path: Path) -> list[FileIdentity]:
@@ -92,9 +102,8 @@ def _from_slices(
     for file, header in zip(files, headers, strict=True):
         for name, offsets in _offsets_in(file, header).items():
             slices.setdefault(name, []).append(Slice(header.tensors[name], offsets))
-    incomplete_because = why_incomplete(
-        files[0].path.parent.name, [file.path.name for file in files], ranks, file_count
-    )
+    file_names = [file.path.name for file in files]
+    incomplete_because = why_incomplete(files[0].path.parent.name, file_names, ranks, file_count)
     tensors = {name: _put_together(name, each, files) for name, each in slices.items()}
     return SourceModel(files[0].with_shards(files), tensors, _merged_metadata(files, headers), incomplete_because)
 

@@ -14,7 +14,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class BeyondLimitsError(Exception):
-    """The text says which limit, to follow "it"."""
+    """JSON is too large or too deep to parse. The text says which limit, to follow "it"."""
 
 
 def parse_json(text: bytes, **options: Any) -> Any:

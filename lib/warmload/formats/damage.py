@@ -12,7 +12,7 @@ _KEPT_FILES = 1000
 
 
 class Damage(NamedTuple):
-    """What was found in one version of a file."""
+    """The damage that was found in one version of a file."""
 
     size: int
     modified_ns: int
@@ -48,7 +48,9 @@ class KnownDamage:
     def _change(self, path: Path, damage: Damage | None) -> None:
         def changed(known: dict[str, Damage]) -> dict[str, Damage]:
             others = [(name, each) for name, each in known.items() if name != str(path)]
-            return dict([*others[-_KEPT_FILES:], (str(path), damage)] if damage else others)
+            if damage is None:
+                return dict(others)
+            return dict(others[-_KEPT_FILES:]) | {str(path): damage}
 
         with self._lock:
             self._known = changed(self._known)

@@ -50,7 +50,7 @@ def read_gguf_header(file: FileIdentity) -> Header:
 
 
 class _GgufParser:
-    """One pass over the header."""
+    """Reads a GGUF header in one pass, within the limits above."""
 
     def __init__(self, file: FileIdentity, stream: BinaryIO) -> None:
         self._file = file
@@ -83,7 +83,8 @@ class _GgufParser:
         alignment = _DEFAULT_ALIGNMENT
         self._count(key_count)
         for _ in range(key_count):
-            key, (kind,) = self._name(), self._numbers("<I")
+            key = self._name()
+            (kind,) = self._numbers("<I")
             if key == "general.alignment" and kind == _UINT32:
                 (alignment,) = self._numbers("<I")
             else:
@@ -110,7 +111,8 @@ class _GgufParser:
 
     def _tensor_row(self) -> StoredTensor:
         """Its offsets count from the start of the data."""
-        name, (dimensions,) = self._name(), self._numbers("<I")
+        name = self._name()
+        (dimensions,) = self._numbers("<I")
         if dimensions > _MAX_DIMENSIONS:
             raise self._damaged(f"{quoted(name)} has an impossible shape")
         shape = self._numbers(f"<{dimensions}Q")[::-1]

@@ -52,6 +52,8 @@ class StoredTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
+    """The table of a model's tensors, with its metadata and the bounds of its data."""
+
     tensors: dict[str, StoredTensor]  # In file order.
     metadata: dict[str, str]
     data_start: int
@@ -87,8 +89,10 @@ def _read_text(file: FileIdentity) -> bytes:
 
 def header_length(file: FileIdentity, start: bytes) -> int:
     length = int.from_bytes(start[:LENGTH_BYTES], "little")
-    if start[LENGTH_BYTES:].lstrip()[:1] not in (b"{", b"") or len(start) <= LENGTH_BYTES or not 2 <= length < 1 << 32:
-        raise (CheckpointError if any(start) else IncompleteError)(f"{file.path.name} {describe_foreign(start)}")
+    may_be_json = len(start) > LENGTH_BYTES and start[LENGTH_BYTES:].lstrip()[:1] in (b"{", b"")
+    if not may_be_json or not 2 <= length < 1 << 32:
+        error = CheckpointError if any(start) else IncompleteError
+        raise error(f"{file.path.name} {describe_foreign(start)}")
     if length > MAX_HEADER_BYTES:
         raise _beyond_limits(file, f"is larger than {format_bytes(MAX_HEADER_BYTES)}")
     if LENGTH_BYTES + length > file.size:

@@ -71,7 +71,8 @@ class ZeroScanner:
         if not any(data[-_WORD_BYTES:]):
             seeds.append((len(data), len(data)))
         for start, end in seeds:
-            before, after = bytes(data[max(0, start - _REACH_BYTES) : start]), bytes(data[end : end + _REACH_BYTES])
+            before = bytes(data[max(0, start - _REACH_BYTES) : start])
+            after = bytes(data[end : end + _REACH_BYTES])
             self._zeros.append((offset + start - leading_zeros(before[::-1]), offset + end + leading_zeros(after)))
 
     def runs(self) -> list[Extent]:
@@ -190,7 +191,8 @@ class HoleFinder:
                 edge += outwards * (step + _PROBE_BYTES)
                 step = step if has_overshot else 2 * step + _PROBE_BYTES
             elif step:
-                step, has_overshot = step // 2 if step > _PROBE_BYTES else 0, True
+                step = step // 2 if step > _PROBE_BYTES else 0
+                has_overshot = True
             else:
                 return edge + outwards * leading_zeros(seen)
 

@@ -50,7 +50,8 @@ def require_no_holes(model: FileIdentity, scanner: ZeroScanner) -> None:
         if not own or (header := _header_again(file)) is None:
             continue
         if hole := _first_hole(file, header, own, {limit - base for limit in limits}):
-            KNOWN_DAMAGE.add(file, message := _describe(file, header, hole), hole.start)
+            message = _describe(file, header, hole)
+            KNOWN_DAMAGE.add(file, message, hole.start)
             raise BrokenDownloadError(message)
 
 
@@ -60,7 +61,8 @@ def require_no_holes_in_tensors(file: FileIdentity, tensors: Mapping[str, Tensor
         nbytes = tensor.numel() * tensor.dtype.itemsize
         if nbytes < MIN_RUN_BYTES or not tensor.is_cpu or tensor.layout != torch.strided or not tensor.is_contiguous():
             continue
-        data, scanner = tensor.detach().view(-1).view(torch.uint8).numpy().data, ZeroScanner()
+        data = tensor.detach().view(-1).view(torch.uint8).numpy().data
+        scanner = ZeroScanner()
         scanner.scan(0, data)
         stored = StoredTensor(name, tensor.dtype, tuple(tensor.shape), 0, nbytes)
         if hole := HoleFinder([stored], partial(_slice, data)).first_hole(scanner.runs()):

@@ -25,12 +25,14 @@ _TYPES_WITHOUT_INODES = {"vfat", "msdos", "exfat", "fuseblk"}  # Their drivers m
 
 @dataclass(frozen=True)
 class Storage:
+    """The kind of drive or mount that holds a path, and the words for it in a message."""
+
     kind: str
     words: str  # They never hold a path or a server's name.
     sends_events: bool = True  # Whether a watcher hears of every change.
 
     def as_measured(self, speed: float, *, gains_from_overlap: bool) -> "Storage":
-        """Virtual drives misreport their kind, and most FUSE mounts have none."""
+        """Its kind as its speed shows it. Virtual drives misreport their kind, and most FUSE mounts have none."""
         if self.kind == HARD_DISK and speed > _FASTEST_HARD_DISK:
             return Storage(UNKNOWN, "a local drive")
         if self.kind != UNKNOWN:
@@ -80,9 +82,12 @@ def _short_form(real: str) -> str:
 
 
 def _mount_of(real: str) -> tuple[str, str]:
-    """Its type and options."""
-    mounts = [mount for mount in _mounts() if f"{real}/".startswith(f"{mount[0].rstrip('/')}/")]
-    return max(reversed(mounts), key=lambda mount: len(mount[0]), default=("", "", ""))[1:]
+    """The type and options of the innermost mount around a path. Of two on one folder, the later counts."""
+    innermost, found = "", ("", "")
+    for folder, file_system, options in _mounts():
+        if f"{real}/".startswith(f"{folder.rstrip('/')}/") and len(folder) >= len(innermost):
+            innermost, found = folder, (file_system, options)
+    return found
 
 
 def _by_file_system(file_system: str, options: str) -> Storage | None:
@@ -115,7 +120,11 @@ def _mounts() -> list[tuple[str, str, str]]:
 
 def parse_mounts(table: str) -> list[tuple[str, str, str]]:
     rows = (line.split(" ") for line in table.split("\n") if line)  # Other line breaks in a name are not escaped.
-    return [(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), row[1]), row[2], row[3]) for row in rows]
+    return [(_unescaped(folder), file_system, options) for _, folder, file_system, options, *_ in rows]
+
+
+def _unescaped(folder: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), folder)
 
 
 def _is_rotational(path: str) -> bool | None:

@@ -24,6 +24,8 @@ if sys.platform == "win32":
     _LONGEST_READ = 1 << 30
 
     class _Overlapped(ctypes.Structure):
+        """Windows' OVERLAPPED structure, which gives a read its offset."""
+
         _fields_ = (("internal", ctypes.c_size_t * 2), ("offset", ctypes.c_uint64), ("event", wintypes.HANDLE))
 
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)

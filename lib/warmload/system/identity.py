@@ -26,7 +26,10 @@ SHARD_STRIDE = 1 << 44  # Offsets into a sharded model count as if shard n began
 
 
 class Marks(NamedTuple):
-    """Each is zero or empty where the platform does not give it, or where it changes by itself."""
+    """What tells a file from another of the same size and date.
+
+    Each field is zero or empty where the platform does not give it, or where it changes by itself.
+    """
 
     target: str = ""  # Where links lead, if there are any.
     device: int = 0
@@ -128,7 +131,8 @@ class FileIdentity:
         return cls(path, status.st_size, status.st_mtime_ns, marks_of(path, status))
 
     def with_shards(self, shards: Sequence["FileIdentity"]) -> "FileIdentity":
-        size, modified_ns = sum(shard.size for shard in shards), max(file.modified_ns for file in (self, *shards))
+        size = sum(shard.size for shard in shards)
+        modified_ns = max(file.modified_ns for file in (self, *shards))
         return FileIdentity(self.path, size, modified_ns, Marks(digest=self.stamp), tuple(shards))
 
     @property
@@ -148,7 +152,8 @@ class FileIdentity:
 
     def is_same_file(self, other: "FileIdentity") -> bool:
         """Equality without the change time, which a chmod or a virus scan moves. For files, not for sets of shards."""
-        return (self.version, self.marks._replace(changed_ns=0)) == (other.version, other.marks._replace(changed_ns=0))
+        has_same_marks = self.marks._replace(changed_ns=0) == other.marks._replace(changed_ns=0)
+        return self.version == other.version and has_same_marks
 
     def require_unchanged(self) -> None:
         """After a read. It lets a chmod pass, and so an overwrite in place that keeps both size and date."""

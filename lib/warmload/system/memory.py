@@ -16,13 +16,16 @@ from .raw import PAGE_BYTES
 
 @dataclass(frozen=True)
 class SystemMemory:
+    """The RAM that this process may use and what is left of it, in bytes, under the tightest limit."""
+
     total: int
     available: int
     limited_by: str = field(default="", compare=False)
 
     @property
     def availability(self) -> str:
-        return f"{format_bytes(self.available)} available" + f" under {self.limited_by}" * bool(self.limited_by)
+        limit = f" under {self.limited_by}" if self.limited_by else ""
+        return f"{format_bytes(self.available)} available{limit}"
 
 
 def measure_memory(untouched_bytes: int = 0) -> SystemMemory:
@@ -88,6 +91,8 @@ if sys.platform == "win32":
     import ctypes
 
     class _MemoryStatus(ctypes.Structure):
+        """Windows' MEMORYSTATUSEX structure."""
+
         _fields_ = (
             ("dwLength", ctypes.c_uint32),
             ("dwMemoryLoad", ctypes.c_uint32),
@@ -109,7 +114,7 @@ if sys.platform == "win32":
 
 
 class SwapCounters(NamedTuple):
-    """Running totals for the whole machine, in bytes."""
+    """The bytes that the whole machine has swapped in and out so far."""
 
     read: int  # Zero except on Linux. Other systems count the pages of ordinary files in too.
     written: int

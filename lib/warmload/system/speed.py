@@ -27,6 +27,8 @@ _SDXL_BYTES = 6.94e9
 
 @dataclass(frozen=True)
 class DiskSpeed:
+    """The result of the disk test."""
+
     storage: str
     one_stream: float  # Bytes a second.
     several_streams: float
@@ -35,12 +37,14 @@ class DiskSpeed:
 
     def __str__(self) -> str:
         best = max(self.one_stream, self.several_streams)
-        doubt = f" The largest model has only {format_bytes(self.file_bytes)}, so these figures are rough."
-        return (
+        text = (
             f"This is {self.storage}. It reads {format_bytes(self.one_stream)}/s in one stream and "
             f"{format_bytes(self.several_streams)}/s in {_STREAMS}, and a small read takes "
             f"{self.access_seconds * 1000:.1f} ms. A cold SDXL checkpoint needs {format_seconds(_SDXL_BYTES / best)}."
-        ) + doubt * (self.file_bytes < _TELLING_BYTES)
+        )
+        if self.file_bytes < _TELLING_BYTES:
+            text += f" The largest model has only {format_bytes(self.file_bytes)}, so these figures are rough."
+        return text
 
 
 def measure_disk(path: Path, before_each_read: Callable[[], None] = lambda: None) -> DiskSpeed:
@@ -60,6 +64,8 @@ def measure_disk(path: Path, before_each_read: Callable[[], None] = lambda: None
 
 
 class _TimedReader:
+    """Times reads of one file that bypass the page cache."""
+
     def __init__(self, file: FileIdentity, before_each_read: Callable[[], None]) -> None:
         self.file = file
         self._before_each_read = before_each_read
@@ -75,7 +81,8 @@ class _TimedReader:
 
     def read(self, offsets: Iterator[int] | list[int], nbytes: int) -> tuple[int, float]:
         """The bytes read, and the seconds that took."""
-        buffer, done = as_memoryview(allocate(nbytes, for_direct_reads=True).zero_()), 0
+        buffer = as_memoryview(allocate(nbytes, for_direct_reads=True).zero_())
+        done = 0
         with open_for_reading(self.file.path, direct=self._direct) as stream:
             began = time.perf_counter()
             for offset in offsets:

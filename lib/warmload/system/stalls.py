@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.1
 
 
 class StalledError(CheckpointError):
-    """The call may still return, and write into whatever memory it was given."""
+    """A drive did not answer. The call may still return, and write into whatever memory it was given."""
 
 
 def is_drive_error(error: CheckpointError) -> bool:
@@ -28,7 +28,7 @@ def is_drive_error(error: CheckpointError) -> bool:
 
 
 class StallLimit:
-    """One for the process. A host sets `is_interrupted` to follow its Interrupt button."""
+    """How long a drive may take to answer. A host sets `is_interrupted` to follow its Interrupt button."""
 
     def __init__(self) -> None:
         self.is_interrupted: Callable[[], bool] = lambda: False
@@ -41,7 +41,7 @@ STALL_LIMIT = StallLimit()
 
 
 def if_responsive(call: Callable[[], Result]) -> Result | None:
-    """For what can be done without, or may end by itself later."""
+    """The result of a call that can be done without, or None if the drive does not answer soon."""
     with suppress(StalledError):
         return unless_stalled(Path(), call, lambda seconds: seconds >= _BRIEF_SECONDS)
     return None
@@ -50,6 +50,7 @@ def if_responsive(call: Callable[[], Result]) -> Result | None:
 def unless_stalled(
     path: Path, call: Callable[[], Result], is_too_long: Callable[[float], bool] = STALL_LIMIT.is_exceeded
 ) -> Result:
+    """Runs a call on a thread of its own, and raises StalledError if it takes too long."""
     results: list[Result] = []
     errors: list[BaseException] = []
 
@@ -59,7 +60,8 @@ def unless_stalled(
         except BaseException as error:
             errors.append(error)
 
-    thread, began = threading.Thread(target=run, name="warmload-read", daemon=True), time.monotonic()
+    thread = threading.Thread(target=run, name="warmload-read", daemon=True)
+    began = time.monotonic()
     try:
         thread.start()
     except RuntimeError:  # Python is ending, while a copy is still being staged.

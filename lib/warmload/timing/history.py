@@ -17,7 +17,7 @@ Reports = list[LoadReport]
 
 
 class History:
-    """Saves on a thread of its own, so that no switch waits for a slow drive."""
+    """The file of past loads. It is saved on a thread of its own, so that no switch waits for a slow drive."""
 
     def __init__(self, folder: Path) -> None:
         self.file: StateFile[Reports] = StateFile(folder / "history.json", FORMAT_VERSION, self._parse, [])
@@ -41,13 +41,15 @@ class History:
     # Parsing and encoding every report anew would keep the interpreter's lock from the image that follows a switch.
     def _encode(self, reports: Sequence[LoadReport]) -> list[dict[str, Any]]:
         known = {id(report): stored for stored, report in zip(*self._last_saved, strict=True)}
-        self._last_saved = [known.get(id(report)) or _stored(report) for report in reports], list(reports)
-        return self._last_saved[0]
+        encoded = [known.get(id(report)) or _stored(report) for report in reports]
+        self._last_saved = encoded, list(reports)
+        return encoded
 
     def _parse(self, stored: Any) -> Reports:
         if not isinstance(stored, list):
             raise TypeError("The history is not a list.")
-        return self._last_saved[1] if stored == self._last_saved[0] else [_report(**each) for each in stored]
+        last_stored, last_reports = self._last_saved
+        return last_reports if stored == last_stored else [_report(**each) for each in stored]
 
     def _take_unsaved(self) -> list[LoadReport]:
         with self._lock:
@@ -57,7 +59,7 @@ class History:
 
 
 def merged(earlier: Sequence[LoadReport], later: Iterable[LoadReport]) -> tuple[LoadReport, ...]:
-    """`earlier` and the result have the newest first."""
+    """Adds later reports to a list that has the newest first. One that repeats another replaces it."""
     reports = list(earlier)
     for report in later:
         same = next((index for index, other in enumerate(reports) if _key(other) == _key(report)), None)

@@ -20,6 +20,7 @@ _DETAIL_CHARACTERS = 120
 
 
 def explain(error: BaseException) -> str:
+    """Any error as a message for users."""
     if is_out_of_memory(error):
         detail = str(error).partition("\n")[0][:_DETAIL_CHARACTERS] or type(error).__name__
         return (
@@ -30,7 +31,7 @@ def explain(error: BaseException) -> str:
 
 
 class LoadLog:
-    """One load runs at a time. Readers need no lock, since `reports` is replaced whole."""
+    """The running load and the recent ones. Readers need no lock, since `reports` is replaced whole."""
 
     def __init__(self) -> None:
         self.reports: tuple[LoadReport, ...] = ()  # Newest first.
@@ -40,7 +41,8 @@ class LoadLog:
 
     def keep_in(self, history: History) -> None:
         with self._lock:
-            self.reports, self.history = merged(history.file.read(), reversed(self.reports)), history
+            self.reports = merged(history.file.read(), reversed(self.reports))
+            self.history = history
 
     @contextmanager
     def recording(self, checkpoint: str) -> Iterator[Recorder]:
@@ -80,6 +82,8 @@ class LoadLog:
 
 
 class _ConsoleBar:
+    """A progress bar that appears only once a load has taken long."""
+
     def __init__(self) -> None:
         self._bar: tqdm[None] | None = None  # type: ignore[type-var]
 

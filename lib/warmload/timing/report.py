@@ -50,6 +50,8 @@ class Evidence:
 
 @dataclass(frozen=True)
 class LoadReport:
+    """What one load did, and where its time went."""
+
     checkpoint: str
     source: str  # "disk", "staged" or "ram".
     seconds: float

@@ -25,6 +25,8 @@ _MOVES = {
 
 @dataclass(frozen=True)
 class Verdict:
+    """One cause of a slow load, with its remedy."""
+
     cause: str  # disk, format, copy, swap, cache, rebuild, hash, ema, fp32, extensions, host or none.
     finding: str
     remedy: str = ""
@@ -78,7 +80,8 @@ def _wait_for_disk(report: LoadReport) -> tuple[float, int]:
 
 
 def _reading(report: LoadReport) -> Iterator[Verdict]:
-    evidence, (seconds, nbytes) = report.evidence, _wait_for_disk(report)
+    evidence = report.evidence
+    seconds, nbytes = _wait_for_disk(report)
     if evidence.read_bytes:
         speed = format_speed(evidence.read_bytes, evidence.read_seconds)
         what = "staged copy" if report.source == "staged" else "file"

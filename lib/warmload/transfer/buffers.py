@@ -58,6 +58,8 @@ class Buffer:
 
 
 class Ring:
+    """The buffers of one stream. Readers take them in turn, and deliveries give them back."""
+
     def __init__(self, new_buffer: Callable[[], Buffer]) -> None:
         self._new_buffer = new_buffer
         self._resting: list[Buffer] = []

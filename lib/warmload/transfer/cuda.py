@@ -49,31 +49,31 @@ class CudaWriter:
             error = int(runtime.cudart().cudaHostRegister(address, nbytes, _FOR_EVERY_GPU))
         return None if error else unpin
 
-    def write(self, parts: Sequence[TensorWrite]) -> Fence:
+    def write(self, writes: Sequence[TensorWrite]) -> Fence:
         with self._lock, self._runtime.device(self._device), self._runtime.stream(self._stream):
-            for part in parts:
-                self._upload(part)
+            for write in writes:
+                self._upload(write)
             fence: Fence = self._stream.record_event()
         return fence
 
     def finish(self) -> None:
         self._stream.synchronize()
 
-    def _upload(self, part: TensorWrite) -> None:
-        nbytes = part.raw.numel()
-        if part.is_verbatim:
-            target = flat_bytes(part.destination)[part.first_byte : part.first_byte + nbytes]
-            target.copy_(part.raw, non_blocking=True)
+    def _upload(self, write: TensorWrite) -> None:
+        nbytes = write.raw.numel()
+        if write.is_verbatim:
+            target = flat_bytes(write.destination)[write.first_byte : write.first_byte + nbytes]
+            target.copy_(write.raw, non_blocking=True)
             return
-        dtype = part.destination.dtype
+        dtype = write.destination.dtype
         if not self._casts_to_fp8 and dtype.is_floating_point and dtype.itemsize == 1:
-            write_elements(part.destination, part.first_element, as_values(part.raw, part.dtype).to(dtype))
+            write_elements(write.destination, write.first_element, as_values(write.raw, write.dtype).to(dtype))
             return
         for start in range(0, nbytes, BUFFER_BYTES):
-            raw = part.raw[start : start + BUFFER_BYTES]
+            raw = write.raw[start : start + BUFFER_BYTES]
             # Bytes go up unchanged: given two dtypes, torch 2.1 would cast on the CPU.
-            values = self._scratch[: raw.numel()].copy_(raw, non_blocking=True).view(part.dtype)
-            write_elements(part.destination, part.first_element + start // part.dtype.itemsize, values)
+            values = self._scratch[: raw.numel()].copy_(raw, non_blocking=True).view(write.dtype)
+            write_elements(write.destination, write.first_element + start // write.dtype.itemsize, values)
 
 
 def pinned_bytes(nbytes: int) -> Tensor:

@@ -41,6 +41,8 @@ _OVERLAPPED_READS = 5
 
 
 class Probes(Protocol):
+    """The measurements that a pacer can ask for."""
+
     def overlap_gain(self) -> float:
         """How many times sooner a few small reads finish together than in turn."""
 
@@ -52,7 +54,7 @@ class Probes(Protocol):
 
 
 class Pacer:
-    """Told of each finished read; readers follow its `depth` and `direct`."""
+    """Chooses `depth`, the number of reads in flight, and `direct`, from the speed of each finished read."""
 
     def __init__(self, probes: Probes, *, allow_direct: bool = True) -> None:
         self.depth = 1
@@ -107,10 +109,12 @@ class Pacer:
         """Counting the drives' bytes takes a third as long as a window from the cache, so that is done sparingly."""
         self._bytes_since_count += self._bytes
         speed = self._bytes / max(self._seconds, 1e-9)
-        if speed > self._speed_without_drive * _STILL_CACHED > 0 and self._bytes_since_count < _MOST_BYTES_UNCOUNTED:
+        is_still_cached = self._speed_without_drive > 0 and speed > self._speed_without_drive * _STILL_CACHED
+        if is_still_cached and self._bytes_since_count < _MOST_BYTES_UNCOUNTED:
             return False
         before, self._drive_bytes = self._drive_bytes, self._probes.drive_bytes()
-        came_from_drive, self._bytes_since_count = self._drive_bytes - before >= self._bytes_since_count / 2, 0
+        came_from_drive = self._drive_bytes - before >= self._bytes_since_count / 2
+        self._bytes_since_count = 0
         if not came_from_drive:
             self._speed_without_drive = max(self._speed_without_drive, speed)
         return came_from_drive
@@ -136,7 +140,7 @@ class Pacer:
 
 
 class FileProbes:
-    """Reads between `position`, where the load is, and `end`, so that the load uses what they cache."""
+    """Small trial reads for the pacer, between `position` and `end`, so that the load uses what they cache."""
 
     def __init__(self, model: FileIdentity, end: int) -> None:
         self.position = 0

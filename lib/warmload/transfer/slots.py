@@ -76,12 +76,10 @@ def cut_ties(slots: list[Slot]) -> list[list[Slot]]:
 def retie(group: list[Slot]) -> None:
     """Ties them to the one that was loaded, unless the file gave them other values."""
     loaded = next((slot.tensor for slot in group if not slot.tensor.is_meta), None)
+    if loaded is None:
+        return
     for slot in group:
-        if (
-            loaded is not None
-            and slot.tensor is not loaded
-            and (slot.tensor.is_meta or torch.equal(slot.tensor, loaded))
-        ):
+        if slot.tensor is not loaded and (slot.tensor.is_meta or torch.equal(slot.tensor, loaded)):
             slot.put(loaded)
 
 

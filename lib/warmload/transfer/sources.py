@@ -31,6 +31,8 @@ _SAMPLE_BYTES = 64
 
 
 class Source(Protocol):
+    """Where a stream gets the bytes of its spans."""
+
     @property
     def depth(self) -> int:
         """How many spans may be fetched at once."""

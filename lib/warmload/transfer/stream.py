@@ -21,7 +21,9 @@ _PROGRESS_SECONDS = 0.1
 
 
 class Stream:
-    """Readers fetch spans in storage order, at most `source.depth` at a time.
+    """One pass of spans from a source into a transfer.
+
+    Readers fetch spans in storage order, at most `source.depth` at a time.
 
     Where they wait for a drive, other threads deliver the spans, so that the drive never idles.
     Bytes from RAM are delivered by their reader, while they are still in its core's cache.

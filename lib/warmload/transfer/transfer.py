@@ -26,7 +26,7 @@ _Target = tuple[Tensor, int, Writer]  # A portion, and what writes to it.
 
 
 class Transfer:
-    """Pieces of a stored tensor that has no destination are passed over."""
+    """Writes spans into their destination tensors, and passes over the pieces that have none."""
 
     def __init__(self, destinations: Destinations, make_writer: Callable[[torch.device], Writer]) -> None:
         self.pinning_failed = False
@@ -41,7 +41,8 @@ class Transfer:
         whole_in_ram = {}
         for name, destination in destinations.items():
             if isinstance(destination, Tensor):
-                tensor, _, writer = target = self._add_target(destination, 0)
+                target = self._add_target(destination, 0)
+                tensor, _, writer = target
                 self._targets[name] = (target,)
                 if isinstance(writer, CpuWriter) and tensor.is_contiguous():
                     whole_in_ram[name] = tensor
@@ -59,7 +60,8 @@ class Transfer:
         return not all(_share_storage(parameter, view) for parameter, view in self._parameters)
 
     def _add_target(self, given: Tensor, first_element: int) -> _Target:
-        self.tensors.append(tensor := given.detach())
+        tensor = given.detach()
+        self.tensors.append(tensor)
         if type(given) is nn.Parameter:
             self._parameters.append((given, tensor))
         # A tensor subclass on the CPU may not keep its values at its address.
@@ -72,11 +74,13 @@ class Transfer:
         """It stays this transfer's until `finish`."""
         if self.gpu is not None and not self.pinning_failed:
             try:
-                self._pinned.append(memory := self.gpu.allocate_pinned(BUFFER_BYTES))
+                memory = self.gpu.allocate_pinned(BUFFER_BYTES)
+                self._pinned.append(memory)
                 return Buffer(memory)
             except RuntimeError:  # Uploads from ordinary memory are slower but still correct.
                 self.pinning_failed = True
-        self._borrowed.append(memory := borrow_buffer())
+        memory = borrow_buffer()
+        self._borrowed.append(memory)
         return Buffer(memory)
 
     def disown_buffers(self) -> None:
@@ -87,18 +91,18 @@ class Transfer:
         if not self.in_ram.copy(span, raw):
             with torch.inference_mode(self._inference):  # Modes do not carry over from the caller's thread.
                 if not self.in_ram.cast(span, raw):
-                    self._write_parts(span, raw, buffer)
+                    self._write_through_writers(span, raw, buffer)
 
-    def _write_parts(self, span: Span, raw: Tensor, buffer: Buffer) -> None:
+    def _write_through_writers(self, span: Span, raw: Tensor, buffer: Buffer) -> None:
         if self.gpu is not None and not is_pinned(raw):
             raw = buffer.holding(raw)
         batches: dict[Writer, list[TensorWrite]] = {}
         for piece in span.pieces:
             for destination, first_element, writer in self._targets.get(piece.tensor.name, ()):
-                if (part := _part_for(destination, first_element, piece, raw, span.start)) is not None:
-                    batches.setdefault(writer, []).append(part)
-        for writer, parts in batches.items():
-            fence = writer.write(parts)
+                if (write := _write_for(destination, first_element, piece, raw, span.start)) is not None:
+                    batches.setdefault(writer, []).append(write)
+        for writer, writes in batches.items():
+            fence = writer.write(writes)
             if fence is not None:
                 buffer.fences.append(fence)
 
@@ -115,10 +119,13 @@ def _share_storage(first: Tensor, second: Tensor) -> bool:
     return first.device == second.device and (not has_address or first.data_ptr() == second.data_ptr())
 
 
-def _part_for(destination: Tensor, first_element: int, piece: Piece, raw: Tensor, raw_start: int) -> TensorWrite | None:
+def _write_for(
+    destination: Tensor, first_element: int, piece: Piece, raw: Tensor, raw_start: int
+) -> TensorWrite | None:
     dtype = piece.tensor.dtype
     origin = piece.tensor.start + first_element * dtype.itemsize
-    start, end = max(piece.start, origin), min(piece.end, origin + destination.numel() * dtype.itemsize)
+    start = max(piece.start, origin)
+    end = min(piece.end, origin + destination.numel() * dtype.itemsize)
     if start >= end:
         return None
     return TensorWrite(destination, (start - origin) // dtype.itemsize, raw[start - raw_start : end - raw_start], dtype)

@@ -14,7 +14,7 @@ from .spans import Span
 
 
 class TensorWrite(NamedTuple):
-    """`raw` holds elements of `dtype`, which belong in `destination` from `first_element` on."""
+    """One write into a tensor: `raw` holds elements of `dtype`, for `destination` from `first_element` on."""
 
     destination: Tensor
     first_element: int
@@ -31,14 +31,16 @@ class TensorWrite(NamedTuple):
 
 
 class Fence(Protocol):
+    """An upload in progress, such as a CUDA event, that can be waited for."""
+
     def synchronize(self) -> None: ...
 
 
 class Writer(Protocol):
-    """Serves one device for one load. Several threads call `write` at once."""
+    """Writes into the tensors of one device, for one load. Several threads call `write` at once."""
 
-    def write(self, parts: Sequence[TensorWrite]) -> Fence | None:
-        """Returns what to wait for before the parts' bytes may change, if anything."""
+    def write(self, writes: Sequence[TensorWrite]) -> Fence | None:
+        """Returns what to wait for before the writes' bytes may change, if anything."""
 
     def finish(self) -> None:
         """Returns once every write has arrived."""
@@ -62,45 +64,47 @@ def write_elements(destination: Tensor, first: int, values: Tensor) -> None:
         write_elements(destination[row + whole_rows], 0, values[whole_rows * row_size :])
 
 
-def write_on_cpu(part: TensorWrite) -> None:
-    if part.is_verbatim:
-        copy_bytes(part.destination.data_ptr() + part.first_byte, part.raw)
+def write_on_cpu(write: TensorWrite) -> None:
+    if write.is_verbatim:
+        copy_bytes(write.destination.data_ptr() + write.first_byte, write.raw)
     else:
-        write_elements(part.destination, part.first_element, as_values(part.raw, part.dtype))
+        write_elements(write.destination, write.first_element, as_values(write.raw, write.dtype))
 
 
 class CpuWriter:
-    def write(self, parts: Sequence[TensorWrite]) -> None:
-        for part in parts:
-            write_on_cpu(part)
+    """Copies and casts into tensors in RAM, on the calling thread."""
+
+    def write(self, writes: Sequence[TensorWrite]) -> None:
+        for write in writes:
+            write_on_cpu(write)
 
     def finish(self) -> None:
         """Each write arrived before it returned."""
 
 
 class PlainWriter:
-    """One blocking copy of each whole tensor, cast beforehand: all that every torch backend supports."""
+    """Makes one blocking copy of each whole tensor, cast beforehand: all that every torch backend supports."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # Not every backend is safe to call from two threads.
         self._assembling: dict[int, tuple[Tensor, int]] = {}
 
-    def write(self, parts: Sequence[TensorWrite]) -> None:
+    def write(self, writes: Sequence[TensorWrite]) -> None:
         with self._lock:
-            for part in parts:
-                self._add(part)
+            for write in writes:
+                self._add(write)
 
     def finish(self) -> None:
         self._assembling.clear()
 
-    def _add(self, part: TensorWrite) -> None:
-        destination = part.destination
+    def _add(self, write: TensorWrite) -> None:
+        destination = write.destination
         if id(destination) in self._assembling:
             whole, filled = self._assembling.pop(id(destination))
         else:
             whole, filled = torch.empty(destination.shape, dtype=destination.dtype, device="cpu"), 0
-        write_on_cpu(part._replace(destination=whole))
-        filled += part.raw.numel() // part.dtype.itemsize
+        write_on_cpu(write._replace(destination=whole))
+        filled += write.raw.numel() // write.dtype.itemsize
         if filled == whole.numel():
             destination.copy_(whole)
         else:
@@ -108,7 +112,10 @@ class PlainWriter:
 
 
 class CpuDestinations:
-    """Contiguous tensors that each receive the whole of a stored one."""
+    """The fast path into contiguous tensors in RAM that each receive the whole of a stored one.
+
+    It writes a span with few calls, since each copy leaves the CPU's cache cold for the interpreter.
+    """
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self._tensors = tensors
@@ -133,9 +140,11 @@ class CpuDestinations:
 
     def cast(self, span: Span, raw: Tensor) -> bool:
         """False, with nothing written, unless the span holds one dtype and all of it is cast to here."""
-        dtype, targets, counts = span.pieces[0].tensor.dtype, [], []
+        dtype = span.pieces[0].tensor.dtype
+        targets, counts = [], []
         for piece in span.pieces:
-            if (tensor := self._target_of(piece.tensor)) is None or not piece.tensor.dtype == dtype != tensor.dtype:
+            tensor = self._target_of(piece.tensor)
+            if tensor is None or piece.tensor.dtype != dtype or tensor.dtype == dtype:
                 return False
             counts.append((piece.end - piece.start) // dtype.itemsize)
             targets.append(_elements(tensor, piece.first_element, counts[-1]))

@@ -40,6 +40,8 @@ class WrongResultError(Exception):
 
 @dataclass
 class Case:
+    """One loader in one state of the caches, with the times of its runs."""
+
     state: str
     loader: str
     run: Callable[[], object]
@@ -53,11 +55,12 @@ class Case:
 
 
 def plain_read_name(threads: int, direct: bool) -> str:
-    return f"plain {'direct ' * direct}read, {threads} thread{'s' * (threads > 1)}"
+    kind = "plain direct read" if direct else "plain read"
+    return f"{kind}, {threads} threads" if threads > 1 else f"{kind}, 1 thread"
 
 
 class Benchmark:
-    """Every loader puts the same file into the same existing tensors, as a switch does."""
+    """Times loaders that each put one file into the same existing tensors, as a switch does."""
 
     def __init__(self, path: Path, device: torch.device, dtype: torch.dtype | None, *, drop_ema: bool = False) -> None:
         self.file = find_model(path)
@@ -101,7 +104,8 @@ class Benchmark:
     ) -> None:
         order = random.Random(0)  # A run disturbs the next, so no case always follows the same one.
         turns = [case for _ in range(runs) for case in order.sample(cases, len(cases))]
-        for case in (bar := tqdm(turns, unit="run", leave=False)):
+        bar = tqdm(turns, unit="run", leave=False)
+        for case in bar:
             bar.set_description(f"{case.state}: {case.loader}")
             if case.fills_tensors:
                 self._clear()  # A loader that wrote nothing must not pass on the last one's result.
@@ -153,9 +157,10 @@ class Benchmark:
         Load(find_model(self.file.path), Recorder(self.file.path.name), cache).fill(self.tensors)
 
     def _synchronize(self) -> None:
-        if self._device.type in ("cuda", "mps", "xpu"):
-            backend = getattr(torch, self._device.type)
-            backend.synchronize(*([] if self._device.type == "mps" else [self._device]))
+        if self._device.type == "mps":
+            torch.mps.synchronize()
+        elif self._device.type in ("cuda", "xpu"):
+            getattr(torch, self._device.type).synchronize(self._device)
 
     def _verify(self, case: Case) -> None:
         checksums = [word_sum(as_memoryview(flat_bytes(tensor.cpu())), 0) for tensor in self.tensors.values()]
