@@ -3,7 +3,7 @@
 python run.py ui              any `warmload` command, with its arguments
 python run.py test [ARGS]     the tests, with pytest's arguments
 python run.py lint            ruff and the type checker
-python run.py peers FILE...   the benchmark beside other loaders
+python run.py peers FILE...   the benchmark beside other loaders, or with --alone without them
 
 A Python that already has the packages, such as a web UI's own, is used as it is. Any other is
 left alone, and the packages go into .venv.
@@ -52,9 +52,10 @@ def main(arguments: list[str]) -> int:
     if not arguments:
         sys.exit(__doc__)
     command, *rest = arguments
-    if command == "peers" and sys.platform != "linux":
-        sys.exit("The other loaders need Linux. `python run.py bench FILE` runs anywhere.")
-    python = python_for(command if command in EXTRA_MODULES else None)
+    extra = command if command in EXTRA_MODULES and "--alone" not in rest else None
+    if extra == "peers" and sys.platform != "linux":
+        sys.exit("The other loaders need Linux. With --alone, this runs anywhere.")
+    python = python_for(extra)
     if command == "test":
         return subprocess.call([python, "-m", "pytest", *rest], cwd=ROOT)
     if command == "lint":

@@ -8,12 +8,19 @@ from pathlib import Path
 
 from bars import Bar, spread
 from peer_loaders import MMAP
-from warmload.cli.benchmark.cases import PLAIN_COPY, WARMLOAD, WARMLOAD_FILLING
+from warmload.cli.benchmark.cases import PLAIN_COPY, SAFETENSORS, WARMLOAD, WARMLOAD_FILLING
 from warmload.common.units import MIB
 
 HDD, NAS, LOCAL, CACHED, WARM = STORAGES = ("hdd", "nas", "local", "cached", "warm")
 PLAIN_READ = "plain read"
 
+_BASELINES = {  # What needs no other loader, with the most that Warmload may take beside it.
+    HDD: (PLAIN_READ, 1.05),
+    NAS: (PLAIN_READ, 1.10),
+    LOCAL: (PLAIN_READ, 1.15),
+    CACHED: (SAFETENSORS, 1.2),
+    WARM: (PLAIN_COPY, 1.25),
+}
 _LIMITS = (PLAIN_READ, PLAIN_COPY)
 _OURS = (WARMLOAD, WARMLOAD_FILLING)
 
@@ -39,7 +46,8 @@ def bars_for(results: Sequence[Result], titles: Mapping[str, str], *, on_gpu: bo
         if not found:
             continue
         ours, label = found[WARMLOAD], f"{results[0].file}, {title}"
-        if peers := [result for name, result in found.items() if name not in (*_OURS, *_LIMITS)]:
+        baseline, limit = _BASELINES[storage]
+        if peers := [result for name, result in found.items() if name not in (*_OURS, baseline)]:
             fastest = min(peers, key=lambda result: result.median)
             if on_gpu and storage in (LOCAL, CACHED):
                 yield _bar(label, ours, fastest, 1.0), True
@@ -47,12 +55,11 @@ def bars_for(results: Sequence[Result], titles: Mapping[str, str], *, on_gpu: bo
                 yield _bar(label, ours, found.get(MMAP, fastest), 1.2), True
             else:
                 yield _bar(label, ours, fastest, 1.05), True
-        if storage == LOCAL:
-            yield _bar(label, ours, found[PLAIN_READ], 1.15), False
-        if storage == WARM:
-            yield _bar(label, ours, found[PLAIN_COPY], 1.25), False
+        yield _bar(label, ours, found[baseline], limit), False
         if filling := found.get(WARMLOAD_FILLING):
-            yield _bar(f"{label}, filling the cache", filling, ours, None if storage == LOCAL else 1.05), False
+            label += ", filling the cache"
+            yield _bar(label, filling, ours, 1.05 if storage in (HDD, NAS) else None), False
+            yield _bar(label, filling, found[baseline], None), False
 
 
 def _bar(label: str, ours: Result, other: Result, limit: float | None) -> Bar:

@@ -1,8 +1,9 @@
-"""Times Warmload beside other loaders, on Linux. Each puts a file, less its EMA weights, into existing fp16 tensors.
+"""Times Warmload beside plain reads and other loaders. Each puts a file, less its EMA weights, into fp16 tensors.
 
-python run.py peers FILE... [--hdd FOLDER] [--nas FOLDER] [--device cuda]
+python run.py peers FILE... [--hdd FOLDER] [--nas FOLDER] [--device cuda] [--alone]
 
 The folders hold the same files under the same names. flashpack's copy of a file is written beside it, and removed.
+The other loaders need Linux. Without them, it runs on any system and only prints its bars.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
@@ -19,18 +20,29 @@ from pathlib import Path
 
 import torch
 
-from bars import noting_own_growth, report
+from bars import PeakMemory, check_extra_memory, noting_own_growth, report
 from peer_loaders import FLASHPACK, MMAP, PREAD, packed_beside, settings_for
 from peer_results import CACHED, HDD, LOCAL, NAS, PLAIN_READ, STORAGES, WARM, Result, bars_for, write_results
-from warmload import CheckpointError
+from warmload import CheckpointError, WarmCache
 from warmload.cli.benchmark import cases
-from warmload.cli.benchmark.cases import PLAIN_COPY, WARMLOAD, WARMLOAD_FILLING, Benchmark, Case, WrongResultError
+from warmload.cli.benchmark.cases import (
+    PLAIN_COPY,
+    SAFETENSORS,
+    WARMLOAD,
+    WARMLOAD_FILLING,
+    Benchmark,
+    Case,
+    WrongResultError,
+)
 from warmload.formats.shards import find_model, header_of
+from warmload.loader.load import Load
+from warmload.timing.recorder import Recorder
 from warmload.transfer.buffers import free_idle_buffers
 from warmload.transfer.threads import CORES
 
 _PACKAGES = ("torch", "safetensors", "fastsafetensors", "runai-model-streamer", "flashpack", "instanttensor")
 _FAST_TRIALS = 3
+_WORK_ON_ANY_STORAGE = (WARMLOAD, WARMLOAD_FILLING, SAFETENSORS, MMAP, PREAD)
 
 Contenders = dict[str, dict[str, Case]]  # By loader, then by setting.
 
@@ -44,6 +56,7 @@ class Contest:
         self._best: dict[tuple[str, str], str] = {}
 
     def results_for(self, path: Path) -> Iterator[Result]:
+        check_extra_memory(self._extra_memory_for(path))
         options, checksums = self._options, self._checksums_of(path)
         places = {LOCAL: path, CACHED: path, WARM: path}
         places |= {kind: folder / path.name for kind in (NAS, HDD) if (folder := getattr(options, kind))}
@@ -52,7 +65,7 @@ class Contest:
                 benchmark = self._benchmark_of(places[storage])
                 benchmark.checksums = checksums
                 contenders = self._own_cases(storage, benchmark)
-                if storage != WARM:
+                if storage != WARM and not options.alone:
                     for each in (path, places[storage]):
                         packed = packed_files.enter_context(packed_beside(each, list(benchmark.tensors)))
                     contenders |= self._peers_cases(storage, benchmark, packed)
@@ -62,6 +75,14 @@ class Contest:
     def _benchmark_of(self, path: Path) -> Benchmark:
         return Benchmark(path, self._options.device, torch.float16, drop_ema=True)
 
+    def _extra_memory_for(self, path: Path) -> int:
+        benchmark = self._benchmark_of(path)
+        cache = WarmCache(benchmark.file.size)
+        free_idle_buffers()
+        with PeakMemory() as peak:
+            Load(benchmark.file, Recorder(""), cache).fill(benchmark.tensors)
+        return peak.growth - cache.held_bytes
+
     def _checksums_of(self, path: Path) -> list[int] | None:
         benchmark = self._benchmark_of(path)
         benchmark.expect_safetensors_result()
@@ -70,12 +91,10 @@ class Contest:
     def _own_cases(self, storage: str, benchmark: Benchmark) -> Contenders:
         contenders: Contenders = defaultdict(dict)
         for case in benchmark.cases(_state_on(storage)):
-            if case.fills_tensors and case.loader != cases.SAFETENSORS:
+            if case.fills_tensors and (case.loader != SAFETENSORS or storage == CACHED):
                 contenders[case.loader][""] = case
             elif not case.fills_tensors and case.state == cases.COLD:
                 contenders[PLAIN_READ][case.loader] = replace(case, loader=PLAIN_READ)
-        if storage == CACHED:
-            contenders.pop(WARMLOAD_FILLING, None)
         if PLAIN_COPY in contenders and self._options.device.type == "cuda":
             pinned = torch.zeros(benchmark.nbytes, dtype=torch.uint8, pin_memory=True)
             upload = partial(pinned.to(self._options.device).copy_, pinned, non_blocking=True)
@@ -98,20 +117,23 @@ class Contest:
         growths: dict[str, list[int]] = defaultdict(list)
 
         def watching(case: Case) -> AbstractContextManager[None]:
+            if self._options.alone:
+                return nullcontext()
             if not growths[case.loader]:
                 free_idle_buffers()  # Those that Warmload keeps between loads count too.
             return noting_own_growth(growths[case.loader])
 
         runs = {HDD: self._options.hdd_runs, NAS: self._options.nas_runs}.get(storage, self._options.runs)
         # Allocating and freeing a whole cache disturbs the short runs beside it.
-        apart = [case for case in entrants if storage == LOCAL and case.loader == WARMLOAD_FILLING]
+        apart = [case for case in entrants if storage in (LOCAL, CACHED) and case.loader == WARMLOAD_FILLING]
         for heat in ([case for case in entrants if case not in apart], apart):
             benchmark.measure(heat, runs, watching)
         for case in entrants:
-            yield Result(file, storage, case.loader, chosen[case.loader] or "", case.seconds, max(growths[case.loader]))
+            peak = max(growths[case.loader], default=0)
+            yield Result(file, storage, case.loader, chosen[case.loader] or "", case.seconds, peak)
 
     def _choose(self, storage: str, loader: str, ways: dict[str, Case], benchmark: Benchmark) -> str | None:
-        if len(ways) == 1 and loader in (WARMLOAD, WARMLOAD_FILLING, MMAP, PREAD):  # They work on any storage.
+        if len(ways) == 1 and loader in _WORK_ON_ANY_STORAGE:
             return next(iter(ways))
         if (storage, loader) not in self._best:
             medians = {}
@@ -148,6 +170,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--nas", type=Path, metavar="FOLDER", help="on a network volume")
     parser.add_argument("--modelled", action="store_true", help="label those two as models")
     parser.add_argument("--device", type=torch.device, default="cuda:0" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--alone", action="store_true", help="without the other loaders, which need not be installed")
     parser.add_argument("--only", nargs="+", choices=STORAGES, default=STORAGES)
     parser.add_argument("--runs", type=int, default=7)
     parser.add_argument("--nas-runs", type=int, default=3)
@@ -165,6 +188,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     options = parse_arguments()
+    if options.device.type == "cuda" and not torch.cuda.is_available():
+        print("Skipped: torch finds no CUDA or ROCm GPU.")
+        return 0
     model = "modelled " * options.modelled
     titles = {HDD: f"{model}hard disk", NAS: f"{model}network volume", LOCAL: "local disk, cold"}
     titles |= {CACHED: "cached by the system", WARM: "warm"}
@@ -178,7 +204,8 @@ def main() -> int:
             mean = statistics.geometric_mean(ratios)
             print(f"{path.stem}: the geometric mean of {len(ratios)} ratios to peers is {mean:.2f} (bar: below 1)")
             status |= mean >= 1
-        if results := results + found:
+        results += found
+        if results and not options.alone:
             write_results(results, contest.gaps, titles, describe_machine(options.device), options.output)
     for gap in contest.gaps:
         print(f"Not run: {gap}.")

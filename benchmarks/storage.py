@@ -17,10 +17,9 @@ from pathlib import Path
 import torch
 
 from bars import Bar, PeakMemory, report
-from loads import compare
 from warmload import Staging, load_file
 from warmload.cli.benchmark.baselines import PlainRead
-from warmload.cli.benchmark.cases import COLD, Benchmark, plain_read_name
+from warmload.cli.benchmark.cases import COLD, WARMLOAD, Benchmark, plain_read_name
 from warmload.common.units import GIB, MIB
 from warmload.convert.plan import plan_conversion
 from warmload.convert.run import convert
@@ -91,6 +90,17 @@ def staged(path: Path, scratch: Path, runs: int, slow_runs: int) -> Iterator[Bar
     yield Bar("From its staged copy", later["staged"], f"{fastest}, of the copy", later[fastest], 1.25)
 
 
+def sharded(folder: Path, runs: int) -> Bar:
+    """Against the fastest plain read."""
+    benchmark = Benchmark(folder, torch.device("cpu"), None)
+    cases = benchmark.cases(COLD)
+    ours = next(case for case in cases if case.loader == WARMLOAD)
+    reads = [case for case in cases if not case.fills_tensors]
+    benchmark.measure([ours, *reads], runs)
+    fastest = min(reads, key=lambda case: case.median)
+    return Bar(f"Shards in {folder.parent.name}/{folder.name}", ours.seconds, fastest.loader, fastest.seconds, 1.15)
+
+
 def converted(path: Path, scratch: Path, runs: int) -> Iterator[Bar]:
     """The command as a whole, with Python's start. Like the copy, it ends when the file is on the disk."""
     output, peaks = scratch / "output.safetensors", [0]
@@ -146,9 +156,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> Iterator[Bar]:
     for path in options.stage:
         yield from staged(path, scratch, options.runs, options.slow_runs)
     for folder in options.shards:
-        reads = [plain_read_name(*way) for way in _PLAIN_READS]
-        shards = Benchmark(folder, torch.device("cpu"), None)
-        yield compare(shards, f"Shards in {folder.parent.name}/{folder.name}", COLD, reads, 1.15, options.slow_runs)
+        yield sharded(folder, options.slow_runs)
     if options.convert:
         yield from converted(options.convert, scratch, options.slow_runs)
     if options.slices:
