@@ -74,7 +74,7 @@ def uncovering_read_errors() -> Iterator[None]:
         yield
     except ValueError as error:
         cause = error.__context__
-        if cause is not None and (isinstance(cause, CheckpointError) or is_out_of_memory(cause)):
+        if cause is not None and (isinstance(cause, CheckpointError | OSError) or is_out_of_memory(cause)):
             raise cause from cause.__cause__
         raise
 
