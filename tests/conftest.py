@@ -1,13 +1,17 @@
+import gc
+import sys
 import threading
 
 import pytest
 from support import gpu as stand_in_gpu
+from support import scale
 
 from warmload.loader import staging
 from warmload.store import entry, ram
 from warmload.store.staged import folder
-from warmload.transfer import sources
-from warmload.transfer.spans import SPAN_BYTES
+from warmload.transfer import sources, spans
+
+sys.dont_write_bytecode = False  # Each start of a stand-in web UI imports its adapter anew.
 
 
 def pytest_addoption(parser):
@@ -20,6 +24,14 @@ def pytest_addoption(parser):
     parser.addoption("--no-vae", metavar="NAME", help="a checkpoint without a VAE")
     parser.addoption("--holed", metavar="NAME", help="a checkpoint with zeros in its middle")
     parser.addoption("--steps", type=int, default=30, help="enough for sampling to outlast a read of one")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Frees the last test's models. After a large import, freezing spares later collections the walk through it."""
+    gc.collect()
+    if len(gc.get_objects()) > 50_000:
+        gc.freeze()
 
 
 @pytest.fixture
@@ -48,10 +60,23 @@ def reads(monkeypatch):
 
 
 @pytest.fixture
+def small_reads():
+    with pytest.MonkeyPatch.context() as patch:  # Its own, which a test cannot undo.
+        scale.shrink(patch)
+        yield
+
+
+@pytest.fixture
+def short_waits(monkeypatch):
+    """For the manager, and its watch on the folders."""
+    scale.hasten(monkeypatch)
+
+
+@pytest.fixture
 def small_blocks(monkeypatch):
     """So that a file of a few megabytes can be kept in part."""
     for module in (ram, entry):
-        monkeypatch.setattr(module, "BLOCK_BYTES", SPAN_BYTES)
+        monkeypatch.setattr(module, "BLOCK_BYTES", spans.SPAN_BYTES)
 
 
 @pytest.fixture

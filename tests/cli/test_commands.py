@@ -55,7 +55,7 @@ def test_bench_times_every_state_beside_its_baselines(tmp_path, capsys):
 
 def test_bench_goes_on_without_safetensors_where_that_refuses_the_file(tmp_path, capsys):
     path = write(tmp_path / "a.safetensors", weights(count=1))
-    path.write_bytes(path.read_bytes() + b"padding")
+    path.write_bytes(path.read_bytes() + b"\r\n")
     assert main(["bench", str(path), "--runs", "1", "--device", "cpu"]) == 0
     assert "Skipped safetensors" in capsys.readouterr().out
 

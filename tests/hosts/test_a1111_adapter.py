@@ -11,11 +11,11 @@ import torch
 from support.files import noise, replace_with_older, write
 from support.gpu import DEVICE
 from support.host import checkpoint, start
+from support.scale import BUFFER_BYTES, SPAN_BYTES
 from support.waiting import wait_until
 
 from warmload import CheckpointError
 from warmload.transfer import sources
-from warmload.transfer.spans import BUFFER_BYTES, SPAN_BYTES
 
 A, B, FULL, ODD, SD2, PICKLE = (
     *(f"{name}.safetensors" for name in ("a", "b", "full", "odd", "sd2")),
@@ -28,7 +28,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     write(folder / A, checkpoint(1))
     write(folder / B, checkpoint(2) | {"alphas_cumprod": noise(50, dtype=torch.float32)})
-    write(folder / FULL, {"model_ema.all": noise(3_000_000)} | checkpoint(3, dtype=torch.float32))
+    write(folder / FULL, {"model_ema.all": noise(300_000)} | checkpoint(3, dtype=torch.float32))
     odd = reversed(checkpoint(4, without="model.diffusion_model.conv.bias").items())
     write(folder / ODD, {name.replace(".text_model.", ".old_spelling."): tensor for name, tensor in odd}, misalign=1)
     write(folder / SD2, checkpoint(5, width=1024))
@@ -130,7 +130,7 @@ def test_going_back_is_warm(models, name):
 
 def test_ema_weights_are_read_only_for_the_hash(models):
     with start(models, FULL) as host:
-        assert host.last_load.bytes_read < (models / FULL).stat().st_size - 6_000_000
+        assert host.last_load.bytes_read < (models / FULL).stat().st_size - 600_000
         host.draw()
         assert host.shared.opts.sd_checkpoint_hash == hashlib.sha256((models / FULL).read_bytes()).hexdigest()
 

@@ -21,7 +21,7 @@ A, B, FULL, SD2 = (f"{name}.safetensors" for name in ("a", "b", "full", "sd2"))
 def models(tmp_path):
     write(tmp_path / A, checkpoint(1) | {"alphas_cumprod": noise(50, dtype=torch.float16)})
     write(tmp_path / B, checkpoint(2))
-    write(tmp_path / FULL, {"model_ema.all": noise(3_000_000)} | checkpoint(3, dtype=torch.float32))
+    write(tmp_path / FULL, {"model_ema.all": noise(300_000)} | checkpoint(3, dtype=torch.float32))
     write(tmp_path / SD2, checkpoint(5, width=1024))
     return tmp_path
 

@@ -7,15 +7,15 @@ from support.any_host import KINDS, content, draw, stock_image, switch
 from support.files import write
 
 from warmload import CheckpointError
-from warmload.common.units import MIB
+from warmload.common.units import KIB
 from warmload.system.memory import SystemMemory
 
 A, B = "a.safetensors", "b.safetensors"
-CAUSE = "has 1 MB of zeros after its first 1 MB, as an unfinished download does"
+CAUSE = "has 131 kB of zeros after its first 131 kB, as an unfinished download does"
 
 
 def with_hole(whole):
-    return whole[:MIB] + bytes(MIB) + whole[2 * MIB :]
+    return whole[: 128 * KIB] + bytes(128 * KIB) + whole[256 * KIB :]
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ class Scene:
 
     def require_recovery(self):
         assert switch(self.host, A, LORA) == self.previous
-        wait_until(lambda: not self.service.prefetcher.jobs())
+        wait_until(lambda: not (self.service.prefetcher.jobs() or self.service.prefetcher.running))
         faults.require_nothing_left(self.service.cache, self.folder)
         assert (self.service.is_loading(), self.service.prefetcher.must_wait) == (False, False)
         assert not self.host.adapter._one_switch_at_a_time._is_owned()
@@ -149,7 +149,7 @@ def test_a_changing_file_at_any_stage(scene, change):
     path, content_of = scene.folder / B, lambda seed: content(scene.kind, seed)
     fault = {
         "replaced": lambda: faults.replace_unnoticeably(path, content_of(3)),
-        "shortened": lambda: os.truncate(path, 5_000_000),
+        "shortened": lambda: os.truncate(path, 500_000),
         "removed": path.unlink,
     }[change]
     for outcome in each_outcome(scene, STAGES, fault):

@@ -32,7 +32,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     write(folder / A, checkpoint(1), metadata={"format": "pt"})
     write(folder / B, dict(reversed(checkpoint(2).items())) | {f"{CLIP}position_ids": noise(77, dtype=torch.int64)})
-    write(folder / FULL, {"model_ema.all": noise(3_000_000)} | checkpoint(3, dtype=torch.float32))
+    write(folder / FULL, {"model_ema.all": noise(300_000)} | checkpoint(3, dtype=torch.float32))
     write(folder / BF16, checkpoint(4, dtype=torch.bfloat16))
     write(folder / V, checkpoint(2) | {"v_pred": noise(0)})
     write(folder / SD2, checkpoint(5, width=1024))
@@ -331,7 +331,7 @@ def test_shared_modules_are_read_held_and_written_once(kind, models, modules, re
     expected = stock_images(kind, models, steps)
     with start(kind, models) as host:
         images = [host.switch(name, lora, **options) for name, lora, options in steps[:2]]
-        assert host.last_load.bytes_loaded == 5000 * 768 * 2
+        assert host.last_load.bytes_loaded == 500 * 768 * 2
         reads.clear()
         images += [host.switch(name, lora, **options) for name, lora, options in steps[2:]]
         assert images == expected

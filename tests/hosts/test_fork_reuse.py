@@ -47,7 +47,7 @@ def unet_of(host):
 
 def replace_layer(host):
     unet_of(host).to_k = layer = host.layers.Layer()
-    layer.adopt(noise(5000, 768), torch.float16)
+    layer.adopt(noise(500, 768), torch.float16)
 
 
 def quantise(host):
@@ -61,12 +61,12 @@ class Packed(nn.Parameter):
 
 ALTERATIONS = {
     "a patch widens a weight": lambda host: host.draw(lora=host.layers.WIDENING),
-    "a weight is transposed": lambda host: unet_of(host).to_k.adopt(noise(768, 5000), torch.float16),
+    "a weight is transposed": lambda host: unet_of(host).to_k.adopt(noise(768, 500), torch.float16),
     "a layer is replaced": replace_layer,
     "a layer changes its type": lambda host: setattr(unet_of(host).to_k, "__class__", nn.Linear),
     "a layer without weights is added": lambda host: unet_of(host).add_module("dropout", nn.Dropout()),
     "a layer is quantised": quantise,
-    "a weight is packed": lambda host: setattr(unet_of(host).to_k, "weight", Packed(noise(5000, 768), False)),
+    "a weight is packed": lambda host: setattr(unet_of(host).to_k, "weight", Packed(noise(500, 768), False)),
 }
 
 
@@ -112,7 +112,7 @@ def test_a_module_that_stays_chosen_is_written_again_only_if_it_was_cast(kind, m
             host.model.first_stage_model.bfloat16().half().bfloat16()
         assert not host.builds_to(B)
         assert host.draw() == expected
-        assert host.last_load.bytes_loaded == (5000 * 768 + 64 * 64 * 9) * 2  # Not the text encoder.
+        assert host.last_load.bytes_loaded == (500 * 768 + 64 * 64 * 9) * 2  # Not the text encoder.
 
 
 @each_fork

@@ -84,6 +84,7 @@ def test_the_table_and_the_next_switch_follow_a_swap(kind, models, tmp_path):
             return [(row.cached, row.staged) for row in host.adapter.host.manager.rows() if row.name == TWIN]
 
         wait_until(lambda: is_held() == [(True, True)] and host.adapter.service.staging.wait(60))
+        wait_until(lambda: host.adapter.host._listing._followed)  # The manager has seen the first version.
         swap(models)
         wait_until(lambda: is_held() == [(False, False)])
         assert switch(host, TWIN) == expected

@@ -57,7 +57,7 @@ def draw_grid(host, names, while_sampling, label="Checkpoint name"):
         state.end()
 
 
-@pytest.mark.parametrize("budget", ["1", "0.03"])
+@pytest.mark.parametrize("budget", ["1", "0.003"])
 def test_a_grids_next_checkpoint_is_read_while_the_current_one_samples(kind, models, reads, budget):
     with start(kind, models, warmload=False) as host:
         expected = draw_grid(host, [A, B, A, C], lambda: None)
@@ -108,7 +108,7 @@ def test_nothing_is_read_for_a_hires_pass_that_is_off_or_when_warmload_is(kind, 
 
 def test_a_rotation_of_three_where_two_fit_comes_from_ram_two_times_in_three(kind, models):
     with start(kind, models) as host:
-        host.set(warmload_ram_budget="0.03")
+        host.set(warmload_ram_budget="0.003")
         for name in [B, C, A] * 4:
             host.select(name)
             finish_reading(host)
@@ -136,15 +136,15 @@ def test_reload_ui_on_a_slow_folder_takes_nothing_off_the_hosts_list(kind, model
         manager.pin(B)
         wait_until(lambda: len(manager.host._listing._followed) == 3)
         host.unload_scripts()
-        monkeypatch.setattr(watch, "scan_folder", lambda *arguments: time.sleep(1.5) or scan_folder(*arguments))
+        monkeypatch.setattr(watch, "scan_folder", lambda *arguments: time.sleep(0.6) or scan_folder(*arguments))
         host.run_scripts()
         host.serve()
-        time.sleep(1)
+        time.sleep(0.3)
         assert (set(host.sd_models.checkpoints_list), manager.service.cache.pinned) == ({A, B, C}, {models / B})
 
 
 def test_the_rest_of_a_hash_waits_for_the_hosts_own_reads(kind, models, monkeypatch):
-    write(models / D, {"model_ema.all": noise(3_000_000)} | (a1111 if kind == "a1111" else forks).checkpoint(4))
+    write(models / D, {"model_ema.all": noise(300_000)} | (a1111 if kind == "a1111" else forks).checkpoint(4))
     with start(kind, models) as host:
         hash_reads, read_at = [], hashing.read_at
 
@@ -191,7 +191,7 @@ def test_the_hosts_list_follows_the_folder_between_jobs_and_keeps_its_entries(ki
         wait_until(
             lambda: list(catalog.models) == ["aa.safetensors", B, D] and not catalog.find("aa.safetensors").problem
         )
-        time.sleep(0.5)
+        time.sleep(0.2)
         assert listed == before
         host.shared.state.end()
         wait_until(lambda: list(listed) == [A, "aa.safetensors", B])  # A is in use, and D is not whole.
@@ -228,7 +228,7 @@ def test_a_file_that_cannot_be_opened_keeps_no_other_off_the_hosts_list(kind, mo
 @pytest.mark.usefixtures("slow_drive")
 def test_after_a_restart_a_staged_copy_gives_the_originals_image_and_hash(kind, models, tmp_path_factory, reads, name):
     tensors = (a1111 if kind == "a1111" else forks).checkpoint(7, dtype=torch.float32)
-    tensors["model_ema.all"] = noise(2_000_000)
+    tensors["model_ema.all"] = noise(200_000)
     write(models / name, tensors) if name == D else torch.save(tensors, models / name)
     staging = {"warmload_staging_folder": str(tmp_path_factory.mktemp("fast"))}
     with start(kind, models, warmload=False) as host:

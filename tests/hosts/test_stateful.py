@@ -15,7 +15,7 @@ from warmload.manager.errors import RefusedError
 NAMES = [f"{name}.safetensors" for name in "abcd"]
 VERSIONS = [(1, 768), (2, 768), (3, 768), (2, 1024), (3, 1024)]  # A seed and an architecture.
 LORAS = [None, 0.5]
-BUDGETS = ["0", "0.005", "0.015", "0.03", "1"]
+BUDGETS = ["0", "0.0005", "0.0015", "0.003", "1"]
 STEPS = 40
 
 

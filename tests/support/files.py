@@ -1,9 +1,12 @@
 """Writing checkpoints, including those that the safetensors library would not write."""
 
 import json
+import math
 import os
 import struct
+from functools import cache
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -21,12 +24,18 @@ CODES = {
 }
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
+_MOST_DRAWN = 250_000
+_PERIOD = 1_000_003  # A prime, so that no misplaced read or block lands on the same values.
+
+
+def byte_view(tensor):
+    """An array that shares a contiguous tensor's memory."""
+    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy()
+
 
 def raw_bytes(tensor):
-    values = tensor.detach().cpu()
-    flat = torch.empty(values.numel(), dtype=values.dtype)
-    flat.view(values.shape).copy_(values)
-    return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+    return byte_view(tensor).tobytes()
 
 
 def write_raw(path, header, data=b"", misalign=0):
@@ -38,12 +47,14 @@ def write_raw(path, header, data=b"", misalign=0):
 
 def write(path, tensors, misalign=0, metadata=None):
     """In the given order, without padding."""
-    header, data = {"__metadata__": metadata} if metadata else {}, bytearray()
+    header, end = {"__metadata__": metadata} if metadata else {}, 0
     for name, tensor in tensors.items():
-        start = len(data)
-        data += raw_bytes(tensor)
-        header[name] = {"dtype": CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, len(data)]}
-    return write_raw(path, header, data, misalign)
+        start, end = end, end + tensor.numel() * tensor.element_size()
+        header[name] = {"dtype": CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    with write_raw(path, header, misalign=misalign).open("ab") as file:
+        for tensor in tensors.values():
+            file.write(byte_view(tensor))
+    return path
 
 
 def write_shards(folder, tensors, count=3, stem="model", metadata=None):
@@ -93,6 +104,21 @@ def replace_with_older(path, tensors):
 
 
 def noise(*shape, dtype=torch.float16, seed=0):
+    """A large tensor is cut from one repeating sequence, since drawing it would take most of a test's time."""
+    if (count := math.prod(shape)) < _MOST_DRAWN:
+        return _drawn(shape, dtype, seed)
+    sequence, start = _sequence(dtype), seed * 7919 % _PERIOD
+    whole, rest = divmod(count, _PERIOD)
+    return torch.cat([*[sequence[start : start + _PERIOD]] * whole, sequence[start : start + rest]]).view(shape)
+
+
+@cache
+def _sequence(dtype):
+    with torch.inference_mode(False):
+        return _drawn((_PERIOD,), dtype, 0).repeat(2)
+
+
+def _drawn(shape, dtype, seed):
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
     return values.to(dtype) if dtype.is_floating_point else (values * 9).to(torch.int64).to(dtype)
 
@@ -121,6 +147,6 @@ def differences(actual, expected, dtype=None):
     for name in actual.keys() & expected.keys():
         got, want = actual[name], expected[name]
         want = want.to(dtype) if dtype and want.is_floating_point() else want
-        if (got.shape, got.dtype) != (want.shape, want.dtype) or raw_bytes(got) != raw_bytes(want):
+        if (got.shape, got.dtype) != (want.shape, want.dtype) or not np.array_equal(byte_view(got), byte_view(want)):
             wrong.append(name)
     return wrong

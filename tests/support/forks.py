@@ -29,9 +29,9 @@ _OPTIONS = {
 
 def checkpoint(seed, *, width=768, dtype=torch.float16, without=()):
     shapes = {
-        "model.diffusion_model.to_k.weight": (5000, width),
+        "model.diffusion_model.to_k.weight": (500, width),
         "first_stage_model.conv_in.weight": (64, 64, 3, 3),
-        "cond_stage_model.in_proj": (3 * 1000, 1001),  # Its thirds begin inside reads.
+        "cond_stage_model.in_proj": (3 * 100, 1001),  # Its thirds begin inside reads.
         "cond_stage_model.projection": (16, 24),
         "cond_stage_model.token_embedding.weight": (50, 16),
     }

@@ -25,9 +25,9 @@ _PER_START = ("modules", "networks", "warmload.hosts.a1111", "warmload.hosts.web
 def checkpoint(seed, *, width=768, dtype=torch.float16, without=()):
     shapes = {
         "model.diffusion_model.conv": (8, 8, 3, 3),
-        "model.diffusion_model.attn2.to_k": (5000, width),
+        "model.diffusion_model.attn2.to_k": (500, width),
         "model.diffusion_model.norm": (8,),
-        "first_stage_model.decoder.conv_in": (512, 512, 3, 3),
+        "first_stage_model.decoder.conv_in": (160, 160, 3, 3),
         "cond_stage_model.text_model": (16, 16),
     }
     tensors = {}

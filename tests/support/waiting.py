@@ -10,5 +10,5 @@ def wait_until(condition, seconds=60):
     while not (result := condition()):
         if time.monotonic() > deadline:
             pytest.fail("What the test waits for never happened.")
-        time.sleep(0.02)
+        time.sleep(0.005)
     return result

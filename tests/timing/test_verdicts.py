@@ -32,8 +32,16 @@ def models(tmp_path_factory):
     write(folder / A, checkpoint(1))
     write(folder / B, checkpoint(2))
     write(folder / SD2, checkpoint(3, width=1024))
-    write(folder / FULL, {"model_ema.all": noise(12_000_000)} | checkpoint(4, dtype=torch.float32))
+    write(folder / FULL, {"model_ema.all": noise(1_200_000)} | checkpoint(4, dtype=torch.float32))
     torch.save(checkpoint(5), folder / "old.ckpt")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    for seed, name in enumerate((A, B)):
+        write(folder / name, {"model.diffusion_model.w": noise(6_200_000, seed=seed)})
     return folder
 
 
@@ -67,9 +75,9 @@ def causes(service):
     return [each.cause for each in verdicts_on(service.log.reports[0], service.log.reports)]
 
 
-def test_a_slow_disk_with_its_speed(models, slow_disk, monkeypatch, capsys):
+def test_a_slow_disk_with_its_speed(large, slow_disk, monkeypatch, capsys):
     monkeypatch.setattr(log, "_LONG_LOAD_SECONDS", 0.5)
-    with standalone(models) as host:
+    with standalone(large) as host:
         host.switch(A)
         found = verdict(host.service, "disk")
         assert 0 < int(found.finding.split("which gave ")[1].removesuffix(" MB/s.")) <= 20
@@ -83,23 +91,23 @@ def test_a_slow_disk_with_its_speed(models, slow_disk, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("mount", "words"), [(("9p", "aname=drvfs"), "through WSL"), (("nfs4", ""), "network mount (nfs4)")]
 )
-def test_wsl_and_network_mounts_are_named(models, slow_disk, monkeypatch, mount, words):
-    monkeypatch.setattr(drives, "_mounts", lambda: [(str(models), *mount)])
-    with standalone(models) as host:
+def test_wsl_and_network_mounts_are_named(large, slow_disk, monkeypatch, mount, words):
+    monkeypatch.setattr(drives, "_mounts", lambda: [(str(large), *mount)])
+    with standalone(large) as host:
         host.switch(A)
         assert words in verdict(host.service, "disk").finding
 
 
 @pytest.mark.parametrize(("budget", "order"), [(10**6, [A]), (15 * 10**6, [A, B, A])])
-def test_a_cache_that_is_too_small(models, slow_disk, budget, order):
-    with standalone(models, budget=budget) as host:
+def test_a_cache_that_is_too_small(large, slow_disk, budget, order):
+    with standalone(large, budget=budget) as host:
         for name in order:
             host.switch(name)
         assert f"its budget is {budget // 10**6} MB, and it lacked 12 MB" in verdict(host.service, "cache").finding
 
 
-def test_a_model_that_the_user_evicted_is_not_the_caches_fault(models, slow_disk):
-    with standalone(models) as host:
+def test_a_model_that_the_user_evicted_is_not_the_caches_fault(large, slow_disk):
+    with standalone(large) as host:
         host.switch(A)
         host.switch(B)
         host.manager.evict(A)
@@ -107,10 +115,11 @@ def test_a_model_that_the_user_evicted_is_not_the_caches_fault(models, slow_disk
         assert "cache" not in causes(host.service)
 
 
-def test_fp32_and_ema_bytes(models, slow_disk):
+def test_fp32_and_ema_bytes(models, slow_disk, monkeypatch):
+    monkeypatch.setattr(verdicts, "_WORTH_SECONDS", 0.02)
     with start(models, FULL) as host:
-        assert "12 MB of 25 MB were read only" in verdict(host.adapter.service, "fp32").finding
-        assert "24 MB of the file are EMA" in verdict(host.adapter.service, "ema").finding
+        assert "1 MB of 2 MB were read only" in verdict(host.adapter.service, "fp32").finding
+        assert "2 MB of the file are EMA" in verdict(host.adapter.service, "ema").finding
     with start(models, FULL, no_half=True, no_hashing=True) as host:  # Now neither costs anything.
         assert not {"fp32", "ema"} & set(causes(host.adapter.service))
 
@@ -118,7 +127,7 @@ def test_fp32_and_ema_bytes(models, slow_disk):
 def test_hashing(models, monkeypatch):
     def slow_digest():
         digest = hashlib.sha256()
-        return SimpleNamespace(update=lambda data: time.sleep(0.6) or digest.update(data), hexdigest=digest.hexdigest)
+        return SimpleNamespace(update=lambda data: time.sleep(0.8) or digest.update(data), hexdigest=digest.hexdigest)
 
     monkeypatch.setattr(hashing, "hashlib", SimpleNamespace(sha256=slow_digest))
     with start(models, A) as host:
@@ -168,17 +177,17 @@ def test_a_pickle(models, monkeypatch):
         assert "safetensors" in verdict(host.adapter.service, "format").remedy
 
 
-def test_slow_copying_is_not_blamed_on_the_disk(models, monkeypatch):
+def test_slow_copying_is_not_blamed_on_the_disk(large, monkeypatch):
     delay(monkeypatch, Transfer, "write", 0.5)
-    with standalone(models) as host:
+    with standalone(large) as host:
         host.switch(A)
         assert causes(host.service)[0] == verdict(host.service, "copy").cause
 
 
-def test_swapping_by_the_systems_counters(models, monkeypatch):
+def test_swapping_by_the_systems_counters(large, monkeypatch):
     counters = iter([(0, 0), (0, 0), (0, 0), (0, 9 * 10**8)])
     monkeypatch.setattr(log, "measure_swapping", lambda: memory.SwapCounters(*next(counters)))
-    with standalone(models) as host:
+    with standalone(large) as host:
         host.switch(A)
         delay(monkeypatch, Transfer, "write", 0.5)
         host.switch(B)
@@ -186,11 +195,11 @@ def test_swapping_by_the_systems_counters(models, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not psutil.swap_memory().total, reason="needs Linux with swap")
-def test_real_swapping(models, monkeypatch):
+def test_real_swapping(large, monkeypatch):
     monkeypatch.setattr(verdicts, "_WORTH_SECONDS", 0)
     ballast, write_span, page_out = mmap.mmap(-1, 200 * 10**6, mmap.MAP_PRIVATE), Transfer.write, 21  # MADV_PAGEOUT
     ballast.write(os.urandom(10**6) * 200)
-    with standalone(models) as host:
+    with standalone(large) as host:
         before = memory.measure_swapping()
         monkeypatch.setattr(Transfer, "write", lambda *args: ballast.madvise(page_out) or write_span(*args))
         host.switch(A)
@@ -199,9 +208,9 @@ def test_real_swapping(models, monkeypatch):
         assert "the system swapped" in verdict(host.service, "swap").finding
 
 
-def test_a_quick_load_has_nothing_to_fix(models, monkeypatch):
+def test_a_quick_load_has_nothing_to_fix(large, monkeypatch):
     monkeypatch.setattr(verdicts, "_WORTH_SECONDS", 60)  # However busy this machine is.
-    with standalone(models) as host:
+    with standalone(large) as host:
         for name in (A, B, A):
             host.switch(name)
         (found,) = verdicts_on(host.service.log.reports[0])

@@ -27,11 +27,11 @@ class Model(nn.Module):
         self.register_buffer("alphas_cumprod", torch.linspace(0.999, 0.004, 50))
         unet = {
             "conv": nn.Conv2d(8, 8, 3, device="meta"),
-            "attn2": nn.ModuleDict({"to_k": Linear(768 if config == "v1" else 1024, 5000, device="meta")}),
+            "attn2": nn.ModuleDict({"to_k": Linear(768 if config == "v1" else 1024, 500, device="meta")}),
             "norm": nn.LayerNorm(8),
         }
         self.model = nn.ModuleDict({"diffusion_model": nn.ModuleDict(unet)})
-        decoder = nn.ModuleDict({"conv_in": nn.Conv2d(512, 512, 3, device="meta")})
+        decoder = nn.ModuleDict({"conv_in": nn.Conv2d(160, 160, 3, device="meta")})
         self.first_stage_model = nn.ModuleDict({"decoder": decoder})
         self.cond_stage_model = nn.ModuleDict({"text_model": Linear(16, 16, device="meta")})
 
