@@ -137,7 +137,7 @@ def test_ema_weights_are_read_only_for_the_hash(models):
 
 def test_a_hash_that_ends_while_the_model_is_off_the_hosts_list_still_labels_it(models):
     with start(models, A) as host:
-        host.script_callbacks.model_loaded.append(lambda model: host.adapter._hashes.wait_for(str(models / FULL)))
+        host.script_callbacks.model_loaded.append(lambda model: host.adapter.hashes.wait_for(str(models / FULL)))
         host.select(FULL)
         assert host.draw()[1] == hashlib.sha256((models / FULL).read_bytes()).hexdigest()[:10]
 
@@ -155,7 +155,7 @@ def test_two_threads_that_both_want_the_first_model_load_it_once(models):
     with start(models, None) as host:
         host.set(sd_model_checkpoint=A)
         second = threading.Thread(target=host.sd_models.load_model)
-        with host.adapter._one_switch_at_a_time:
+        with host.adapter.transaction.lock:
             second.start()
             second.join(0.2)
             first = host.sd_models.load_model()

@@ -182,6 +182,7 @@ def test_each_network_of_a_part_is_judged_alone(models, left_out, lacks):
     layers |= {"first_stage_model.encoder.": 4, "first_stage_model.decoder.": 60}
     parameters = {names: shape for network in layers.items() for names, shape in encoder(*network).items()}
     with start(models, None):
-        from warmload.hosts.a1111 import parts
+        from warmload.hosts.a1111 import checks
 
-        assert parts.lacking(parameters, {name for (name,) in parameters if not name.startswith(left_out)}) == lacks
+        stored = {name for (name,) in parameters if not name.startswith(left_out)}
+        assert checks.lacking_parts(parameters, stored) == lacks

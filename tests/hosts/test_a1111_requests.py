@@ -150,7 +150,7 @@ def test_a_hash_that_failed_is_tried_once_more(models, monkeypatch, capsys, reco
         host.draw()
         monkeypatch.setattr(hashing, "read_at", failing)
         host.select(FULL)
-        wait_until(lambda: not host.adapter._hashes.is_pending(str(models / FULL)))
+        wait_until(lambda: not host.adapter.hashes.is_pending(str(models / FULL)))
         assert [host.draw()[1] for _ in range(3)] == [short_hash(models / FULL) if recovers else None] * 3
         assert len(failures) == (1 if recovers else 2)
         assert ("could not be read for its hash" in capsys.readouterr().out) != recovers

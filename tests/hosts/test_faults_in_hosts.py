@@ -68,7 +68,7 @@ class Scene:
         wait_until(lambda: not (self.service.prefetcher.jobs() or self.service.prefetcher.running))
         faults.require_nothing_left(self.service.cache, self.folder)
         assert (self.service.is_loading(), self.service.prefetcher.must_wait) == (False, False)
-        assert not self.host.adapter._one_switch_at_a_time._is_owned()
+        assert not self.host.adapter.transaction.lock._is_owned()
 
     def require_previous_or_refusal(self, outcome, cause):
         if self.kind in ("forge", "neo"):

@@ -227,7 +227,7 @@ def test_a_lora_that_is_applied_on_the_fly_ends_with_the_switch(kind, models):
 @needs_gpu_in_inference_mode
 def test_the_cache_is_not_pinned_where_forge_needs_the_pinned_ram(models, gpu, monkeypatch):
     with start("forge", models, device=DEVICE) as host:
-        monkeypatch.setattr(host.module("warmload.hosts.forks.adapter"), "_PINNED_RAM_IS_SCARCE", True)
+        monkeypatch.setattr(host.module("warmload.hosts.webui.adapter"), "_PINNED_RAM_IS_SCARCE", True)
         for shared_swap in (False, True):
             host.module("backend.memory_management").PIN_SHARED_MEMORY = shared_swap
             for name in (A, B, A, B):
@@ -516,7 +516,7 @@ def test_a_bare_model_that_cannot_be_rehearsed_names_what_it_lacks(kind, models,
     vae = write(tmp_path / "ae.safetensors", {"decoder.conv_in.weight": noise(2)})
     with start(kind, models) as host:
         host.switch(A)
-        host.adapter._no_reuse = "it is GGUF"
+        host.adapter.loader.why_no_reuse = "it is GGUF"
         with pytest.raises(CheckpointError, match="has no text encoder, and none"):
             host.switch(BARE, forge_additional_modules=[str(vae)])
         assert not host.builds_to(A, forge_additional_modules=[])

@@ -9,7 +9,7 @@ from support.forks import checkpoint, part, start
 from torch import nn
 
 from warmload import CheckpointError
-from warmload.hosts.forks.config import describe_config
+from warmload.hosts.forks.design import describe_config
 from warmload.hosts.webui.structure import Structure
 from warmload.loader.load import Load
 

@@ -242,7 +242,7 @@ def test_after_a_restart_a_staged_copy_gives_the_originals_image_and_hash(kind, 
             assert source == "disk" or name not in reads
             assert host.model.sd_checkpoint_info.sha256 == hashlib.sha256((models / name).read_bytes()).hexdigest()
             assert host.hashes.files_read == []
-            assert not host.adapter._hashes.is_pending(str(models / name))
+            assert not host.adapter.hashes.is_pending(str(models / name))
 
 
 def test_a_bad_staging_setting_is_shown_and_stages_nothing(kind, models):

@@ -46,10 +46,6 @@ class Fork(Host):
     def __init__(self, kind):
         self.kind = kind
 
-    @property
-    def adapter(self):
-        return sys.modules[f"warmload.hosts.{self.kind}.adapter"].ADAPTER
-
     def module(self, name):
         return importlib.import_module(name)
 

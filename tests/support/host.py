@@ -16,6 +16,7 @@ from fastapi import FastAPI
 
 from support.files import noise
 from support.standalone import join_our_threads
+from warmload.hosts import running_spec
 
 ROOT = Path(__file__).parents[2]
 _FOLDER = str(Path(__file__).parent / "stand_in_host")
@@ -45,7 +46,7 @@ class Host:
 
     @property
     def adapter(self):
-        return sys.modules["warmload.hosts.a1111.adapter"].ADAPTER
+        return sys.modules["warmload.hosts.webui.adapter"].adapter_for(running_spec())
 
     @property
     def model(self):

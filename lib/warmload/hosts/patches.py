@@ -12,14 +12,17 @@ Wrapper = tuple[Any, str, Function]  # An owner, the name of its function, and o
 
 @dataclass
 class _Patch:
+    """One wrapped function. Without a handler, the wrapper only passes calls on."""
+
     original: Function
     wrapper: Function
     handler: Function | None
 
 
 class Patches:
-    """A wrapper that another extension has since wrapped cannot be removed without removing theirs.
+    """The functions that we have wrapped.
 
+    A wrapper that another extension has since wrapped cannot be removed without removing theirs.
     It stays as a pass-through instead, and the next `wrap` revives it, so none is ever doubled.
     """
 

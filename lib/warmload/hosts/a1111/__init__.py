@@ -1,1 +1,1 @@
-"""The adapter for AUTOMATIC1111's web UI, version 1.10."""
+"""The loader for AUTOMATIC1111's web UI, version 1.10."""

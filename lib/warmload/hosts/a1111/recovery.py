@@ -7,8 +7,9 @@ from modules import sd_models, shared
 from ...loader.retry import release_frames
 from ..patches import Function
 from ..webui import settings
-from .blueprint import BLUEPRINTS
 from .placement import freeing_vram
+from .state import MODEL_STATES
+from .switch import A1111Switch
 
 
 def is_running(info: Any, previous: Any) -> bool:
@@ -17,20 +18,22 @@ def is_running(info: Any, previous: Any) -> bool:
     model = data.sd_model
     if model is None or model not in data.loaded_sd_models or (previous and info.filename == previous.filename):
         return False
-    return model.sd_checkpoint_info is info and model in BLUEPRINTS and not is_mixture(model)
+    return model.sd_checkpoint_info is info and model in MODEL_STATES and not is_mixture(model)
 
 
 def is_mixture(model: Any) -> bool:
-    blueprint = BLUEPRINTS.get(model) if model is not None else None
-    return blueprint is not None and blueprint.damaged
+    state = MODEL_STATES.get(model) if model is not None else None
+    return state is not None and state.damaged
 
 
-def free_failed_load(error: BaseException, half_built: Any) -> None:
-    """The next load needs their VRAM."""
-    release_frames(error)
-    if half_built is not None:
-        with freeing_vram(half_built):
-            sd_models.send_model_to_trash(half_built)
+def discard_failed_load(switch: A1111Switch, error: BaseException) -> None:
+    if is_running(switch.info, switch.call.previous):
+        return
+    release_frames(error)  # The next load needs the VRAM that they and a half-built model hold.
+    if switch.half_built is not None:
+        with freeing_vram(switch.half_built):
+            sd_models.send_model_to_trash(switch.half_built)
+    _keep_only_reusable(switch.call.previous)
 
 
 def unlist_trashed() -> None:
@@ -38,7 +41,7 @@ def unlist_trashed() -> None:
     listed[:] = [model for model in listed if not _is_trashed(model)]
 
 
-def keep_only_reusable(previous: Any) -> None:
+def _keep_only_reusable(previous: Any) -> None:
     """Leaves the running model in place only if the previous checkpoint can be loaded back into it."""
     data = sd_models.model_data
     unlist_trashed()
@@ -66,8 +69,8 @@ def reload_vae(original: Function, sd_model: Any = None, *args: Any, **kwargs: A
     try:
         return original(sd_model, *args, **kwargs)
     except Exception:
-        if model in BLUEPRINTS and settings.is_enabled():
-            BLUEPRINTS[model].damaged = True  # The host leaves it without its hijack, and perhaps with half a VAE.
+        if model in MODEL_STATES and settings.is_enabled():
+            MODEL_STATES[model].damaged = True  # The host leaves it without its hijack, and perhaps with half a VAE.
         raise
 
 

@@ -14,8 +14,8 @@ from ..webui.clients import CLIENT, Options
 from ..webui.structure import Structure
 
 
-class Request(threading.local):
-    """The host runs the scripts' `before_process`, then loads the request's checkpoint, then generates."""
+class ImageRequest(threading.local):
+    """This thread's request. The host runs the scripts' `before_process`, loads its checkpoint, then generates."""
 
     is_generating = False
     _arriving: Any = None

@@ -1,4 +1,4 @@
-"""One switch of checkpoint.
+"""One switch of checkpoint in A1111.
 
 The host stays in charge. It gets placeholders built from the header, chooses the config and runs
 its own `load_model_weights`. Where that calls `load_state_dict`, we stream the file into the model.
@@ -19,27 +19,32 @@ from ...loader.load import Load
 from ...manager.service import Service
 from ...system.identity import FileIdentity
 from ...timing.recorder import Recorder
-from ...timing.report import HASH, HOST
+from ...timing.report import HOST
 from ...transfer.slots import Slot, misfits, require_fit, slots_of
 from ..patches import Function
 from ..webui import prediction
 from ..webui.hashes import Hashes
 from ..webui.pickles import read_pickle
-from . import checks, conditioning, loras, parts, placement
-from .blueprint import BLUEPRINTS, Blueprint
-from .request import Request
+from ..webui.transaction import Switch, SwitchCall
+from . import checks, placement
+from .request import ImageRequest
+from .state import MODEL_STATES, ModelState, forget_cached_prompts, freeing_backups_afterwards, remove_loras
 
 StateDict = dict[str, Any]
 
 _FULL_SDXL_KEY = "model.diffusion_model.middle_block.1.transformer_blocks.0.attn1.to_q.weight"
 
 
-class Switch:
-    def __init__(self, info: Any, recorder: Recorder, service: Service, hashes: Hashes, request: Request) -> None:
-        self.info = info
-        self.recorder = recorder
-        self.touched = False  # From here on, a failure must be followed by restoring the previous model.
-        self.follows_failure = False
+class A1111Switch(Switch):
+    """One attempt at a switch in A1111, which supplies the weights where the host's loader asks for them."""
+
+    def __init__(
+        self, call: SwitchCall[Any], recorder: Recorder, service: Service, hashes: Hashes, request: ImageRequest
+    ) -> None:
+        super().__init__(call, recorder, service, hashes)
+        self.is_forced = False  # Whether the file is loaded even if the host has its model.
+        self.is_kept_by_host = False  # Whether the host only has to bring back a model that it has kept.
+        self.unfit: list[Any] = []  # The models that the host must not overwrite.
         self.is_within_image = request.is_generating  # For a refiner or hires pass, or the way back from one.
         self.streams = False
         self.discards_outgoing = False
@@ -47,8 +52,6 @@ class Switch:
         self.awaits_weights = True
         self.half_built: Any = None  # The new model, if this switch builds one.
         self._request = request
-        self._service = service
-        self._hashes = hashes
         self._load: Load | None = None
         self._contents = Contents("")
         self._placeholders: StateDict = {}  # By the host's names.
@@ -59,7 +62,7 @@ class Switch:
         """Checks the file, without touching the running model."""
         file = FileIdentity.of(self.info.filename)
         reader = None if self.info.is_safetensors else partial(_read_pickle, self.info)
-        self._load = load = self._service.open(file, self.recorder, reader)
+        self._load = load = self.service.open(file, self.recorder, reader)
         placeholders = {name: tensor.empty("meta") for name, tensor in load.header.tensors.items()}
         self._stored_names = {id(placeholder): name for name, placeholder in placeholders.items()}
         self._keep_alive = list(placeholders.values())
@@ -75,7 +78,7 @@ class Switch:
         if others_see_weights:
             self.recorder.note("Another extension takes part in loading, so the web UI's own reader was used.")
         self.streams = not others_see_weights and not self._has_upcast_depth_model()
-        load.supply.hash_job = self._hashes.begin(self.info, file)
+        load.supply.hash_job = self.hashes.begin(self.info, file)
         self.recorder.mark("Check the header")
         if not self.streams and reader is None:
             load.supply.read_ahead()
@@ -91,7 +94,7 @@ class Switch:
             if model.used_config == config and (reason := self._why_not_reuse(model, keeps_added_layers)):
                 self.recorder.note_rebuild(reason)
                 unfit.append(model)
-            elif model not in BLUEPRINTS:
+            elif model not in MODEL_STATES:
                 unfit.append(model)
         if candidates and all(model.used_config != config for model in candidates):
             self.recorder.note_rebuild("its architecture or config differs from the previous one's")
@@ -105,7 +108,7 @@ class Switch:
             return dict(self._placeholders)
         if self._load is not None:
             self._load.supply.forget_tensors()
-        with self._hashes.deferred():
+        with self.hashes.deferred():
             return original(self.info, timer)
 
     def predicts_v(self, original: Function, state_dict: StateDict) -> bool:
@@ -118,7 +121,7 @@ class Switch:
             stored = {key: self._stored_names.get(id(value)) for key, value in state_dict.items()}
             wanted = {key: name for key, name in stored.items() if name and not key.startswith(EMA_PREFIX)}
             real = load.supply.tensors_in_ram(list(wanted.values())) if wanted else {}
-            self.touched = True
+            self.has_touched = True
             sd_models.send_model_to_cpu(sd_models.model_data.sd_model)  # The probe builds a second UNet in VRAM.
             answer = original(state_dict | {key: real[name] for key, name in wanted.items()})
             self.recorder.mark("Test the prediction type (once for each SD 2 file)", kind=HOST)
@@ -131,43 +134,45 @@ class Switch:
         self.awaits_weights = False  # Whatever an extension's callback loads later is its own affair.
         is_new = not hasattr(model, "sd_checkpoint_info")
         if is_new:
-            BLUEPRINTS[model], self.half_built = Blueprint(model), model
-        blueprint = BLUEPRINTS[model]
+            MODEL_STATES[model], self.half_built = ModelState(model), model
+        state = MODEL_STATES[model]
         # What one pass leaves to the next is part of the image, even on a fresh start.
-        inherits, keeps_precision = self._inherits_from(model), self.is_within_image and not blueprint.damaged
-        blueprint.file, blueprint.damaged = None, True
-        lacks = parts.lacking(blueprint.parameters, state_dict)
+        inherits = self._inherits_from(model)
+        keeps_precision = self.is_within_image and not state.damaged
+        state.file, state.damaged = None, True
+        lacks = checks.lacking_parts(state.parameters, state_dict)
         if not inherits:
             self._require_parts(lacks)
-        blueprint.lacks, blueprint.has_inherited_values = {} if inherits else lacks, False
-        if inherits and parts.VAE in lacks and parts.chosen_vae(self.info, {}):
-            blueprint.lacks = {parts.VAE: lacks[parts.VAE]}
+        state.lacks = {} if inherits else lacks
+        state.has_inherited_values = False
+        if inherits and checks.VAE in lacks and checks.chosen_vae(self.info, {}):
+            state.lacks = {checks.VAE: lacks[checks.VAE]}
         if not is_new:
-            self._renew(model, blueprint, state_dict, inherits=inherits)
+            self._renew(model, state, state_dict, inherits=inherits)
 
         if not keeps_precision:
             devices.fp8 = False  # Otherwise the host halves even the noise schedule.
         if not self.is_within_image:
             devices.dtype_vae = self.vae_dtype_at_start
         has_other_precision = devices.dtype_vae != self.vae_dtype_at_start or _loses_precision(model)
-        blueprint.has_inherited_precision = self.is_within_image and has_other_precision
-        with self._supplying_weights(model, is_new), self._hashes.deferred():
+        state.has_inherited_precision = self.is_within_image and has_other_precision
+        with self._supplying_weights(model, is_new), self.hashes.deferred():
             try:
                 original(model, self.info, state_dict, timer)
             finally:
                 if self.streams:
                     sd_models.checkpoints_loaded.pop(self.info, None)  # It would keep our placeholders.
 
-        blueprint.file, blueprint.damaged = self._load.file if self._load else None, False
-        conditioning.forget_cached_prompts()
-        self._hashes.catch_up(model)  # Extensions' callbacks are next, and may want the hash.
-        self.recorder.mark("Finish the hash", kind=HASH)
+        state.file = self._load.file if self._load else None
+        state.damaged = False
+        forget_cached_prompts()
+        self.finish_hash(model)
 
     def _inherits_from(self, model: Any) -> bool:
-        return model in self._request.models and not BLUEPRINTS[model].damaged
+        return model in self._request.models and not MODEL_STATES[model].damaged
 
     def _require_parts(self, lacks: dict[str, str]) -> None:
-        parts.require(self.info, lacks, self._request.coming_options)
+        checks.require_parts(self.info, lacks, self._request.coming_options)
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         return {key: tuple(placeholder.shape) for key, placeholder in self._placeholders.items()}
@@ -177,43 +182,46 @@ class Switch:
         return shared.cmd_opts.upcast_sampling and any(key.startswith("depth_model.") for key in self._placeholders)
 
     def _why_not_reuse(self, model: Any, keeps_added_layers: bool) -> str | None:
-        blueprint = BLUEPRINTS.get(model)
-        if blueprint is None:
+        state = MODEL_STATES.get(model)
+        if state is None:
             return "the previous one was built without Warmload"
         shapes = self._shapes()
         if model.is_ssd or (model.is_sdxl and _FULL_SDXL_KEY not in shapes):
             return "SSD-1B has fewer layers than SDXL"
-        if model.is_sd3 and (misfits(shapes, blueprint.shapes) or _layers(shapes) != _layers(blueprint.shapes)):
+        if model.is_sd3 and (misfits(shapes, state.shapes) or _layers(shapes) != _layers(state.shapes)):
             return "its size differs from the previous one's"
         if model.is_sd3 and (model.text_encoders.t5xxl is not None) != shared.opts.sd3_enable_t5:
             return "the T5 setting has changed"
-        require_fit(self.info.name, shapes, blueprint.shapes)
-        checks.require_diffusion_model(self.info, self._contents, shapes.keys() & blueprint.shapes.keys())
+        require_fit(self.info.name, shapes, state.shapes)
+        checks.require_diffusion_model(self.info, self._contents, shapes.keys() & state.shapes.keys())
         if self._has_upcast_depth_model():
             return "a depth model needs that under --upcast-sampling"
         if not self._inherits_from(model):
-            self._require_parts(parts.lacking(blueprint.parameters, shapes))
-        if not keeps_added_layers and blueprint.structure.is_altered(model):
+            self._require_parts(checks.lacking_parts(state.parameters, shapes))
+        if not keeps_added_layers and state.structure.is_altered(model):
             return "an extension has changed the previous one"
         return None
 
-    def _renew(self, model: Any, blueprint: Blueprint, state_dict: StateDict, *, inherits: bool) -> None:
+    def _renew(self, model: Any, state: ModelState, state_dict: StateDict, *, inherits: bool) -> None:
         slots = slots_of(model)
         inherited: list[Slot] = []
         if inherits:
-            loras.remove_loras(model, parts.lacking(blueprint.parameters, state_dict))
-            supplied = {*blueprint.lacks, *([TEXT_ENCODER] if model.is_sd3 else [])}  # By the host, afterwards.
+            remove_loras(model, checks.lacking_parts(state.parameters, state_dict))
+            supplied = {*state.lacks, *([TEXT_ENCODER] if model.is_sd3 else [])}  # By the host, afterwards.
             inherited = [s for s in slots if not s.name_in(state_dict) and part_of(s.names[0]) not in supplied]
         else:
-            blueprint.reset(slots, state_dict)
+            state.reset(slots, state_dict)
         overwritten: list[Slot] = []
         kept: list[Slot] = []
         for slot in slots:
-            (overwritten if slot.name_in(state_dict) else kept).append(slot)
+            if slot.name_in(state_dict):
+                overwritten.append(slot)
+            else:
+                kept.append(slot)
         if not self._has_upcast_depth_model():
             placement.place_used(model, overwritten, kept)
-        blueprint.has_inherited_values = not all(map(blueprint.is_as_built, inherited))
-        conditioning.outdate_empty_prompt(blueprint)
+        state.has_inherited_values = not all(map(state.is_as_built, inherited))
+        state.outdate_empty_prompt()
         self.recorder.mark("Prepare the model's tensors")
 
     @contextmanager
@@ -221,9 +229,9 @@ class Switch:
         def load_state_dict(state_dict: StateDict, *args: Any, **kwargs: Any) -> Any:
             if self.streams:
                 self._stream(model, state_dict, is_new)
-            self._hashes.no_more_bytes(self.info.filename)
+            self.hashes.no_more_bytes(self.info.filename)
             # With nothing left to copy, this resets LoRA state and fills what the file lacks.
-            with loras.freeing_backups_afterwards(model):
+            with freeing_backups_afterwards(model):
                 return type(model).load_state_dict(model, state_dict, *args, **kwargs)
 
         model.load_state_dict = load_state_dict
@@ -241,11 +249,11 @@ class Switch:
             checks.require_diffusion_model(self.info, self._contents, slots)
             placement.place_new(model, list(slots.values()))
         destinations: dict[str, Tensor] = {stored[key]: slot.tensor for key, slot in slots.items()}
-        self._service.rebudget(destinations.values())
+        self.service.rebudget(destinations.values())
         # A second pass may have halved the noise schedule, and an entry like that would serve no ordinary switch.
         buffers = {stored[key] for key, slot in slots.items() if not slot.is_parameter}
         self._load.fill(destinations, keep=buffers)
-        self._service.usual_dtypes = {name: destinations[name].dtype for name in destinations.keys() - buffers}
+        self.service.usual_dtypes = {name: destinations[name].dtype for name in destinations.keys() - buffers}
         for key in stored:  # From this very dict: the host's patched loader holds it too.
             del state_dict[key]
 

@@ -1,1 +1,1 @@
-"""The adapter for Forge."""
+"""The loader for Forge and Forge Neo."""

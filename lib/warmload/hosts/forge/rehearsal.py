@@ -13,9 +13,8 @@ from modules import shared
 
 from ...common.errors import CheckpointError
 from ...formats.contents import CHECKPOINT, OPTIONAL_PARTS, TEXT_ENCODER, UNKNOWN, identify
-from ..forks.config import describe_config
-from ..forks.design import Design
-from ..forks.switch import Switch
+from ..forks.design import Design, describe_config
+from ..forks.switch import ForkSwitch
 
 LOADER = "backend.loader"
 
@@ -23,7 +22,7 @@ _CHROMA_KEY = "distilled_guidance_layer."  # Forge takes Chroma for Flux at this
 _ANIMA_KEY = "llm_adapter"  # Neo moves it from the diffusion model to the text encoder.
 
 
-def rehearse(switch: Switch) -> Design:
+def rehearse(switch: ForkSwitch) -> Design:
     """The host's reader must be handing out placeholders."""
     filename, *modules = switch.files
     parts, config = sys.modules[LOADER].split_state_dict(filename, additional_state_dicts=modules)
@@ -33,7 +32,7 @@ def rehearse(switch: Switch) -> Design:
     return Design(parts, describe_config(config, prediction) | {"list of embeddings": _embeddings()})
 
 
-def require_some_modules(switch: Switch) -> None:
+def require_some_modules(switch: ForkSwitch) -> None:
     """The part of that check which needs no rehearsal, for a switch that has had none."""
     contents = switch.contents
     if switch.design is not None or contents.kind == UNKNOWN:
@@ -47,7 +46,7 @@ def require_some_modules(switch: Switch) -> None:
     _refuse_without(switch, [part for part in lacking if not may_be_chosen[part]])
 
 
-def _refuse_without(switch: Switch, missing: list[str]) -> None:
+def _refuse_without(switch: ForkSwitch, missing: list[str]) -> None:
     if missing:
         names = " and no ".join(dict.fromkeys(missing))
         raise CheckpointError(

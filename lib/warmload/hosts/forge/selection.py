@@ -24,7 +24,10 @@ _NOT_MODULES = ("Use same choices", "Built-in")
 
 
 class Selection(Choices):
-    """During a job nothing is turned down here, or its request would get another model's image. The load refuses."""
+    """The `Choices` of a host that loads nothing until Generate.
+
+    During a job nothing is turned down here, or its request would get another model's image. The load refuses.
+    """
 
     def __init__(self, service: Service) -> None:
         self._service = service

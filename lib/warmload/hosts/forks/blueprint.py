@@ -1,7 +1,9 @@
 """What a model was like when the host built it, so that another checkpoint can be written into it."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from modules import processing, shared
@@ -9,32 +11,37 @@ from torch import Tensor, nn
 
 from ...system.identity import FileIdentity
 from ...transfer.slots import Slot, slots_of
-from ..webui.structure import Structure
-from .casts import BuiltDtypes
-from .design import Design, Part, Weight, is_unused
-from .loras import complete_unload, require_known_fields, undo_patches
-from .samples import Samples
-from .snapshot import Snapshot
+from ..webui.structure import Structure, all_modules
+from .design import Design, NotReusableError, PartWeights, PlannedWeight, is_unused
+from .patchers import Patcher, complete_unload
+
+ValueCheck = Callable[[PlannedWeight, Tensor], bool]  # Whether a plain cast of the weight gives the tensor's bits.
 
 _ATTRIBUTE = "_warmload_blueprint"  # On the model, so that both are freed together.
 _VIEWS = ("forge_objects", "forge_objects_original", "forge_objects_after_applying_lora")
 _MEMORY_MANAGERS_OWN = ("current_device", "size", "pinned", "backup", "backup_buffers", "object_patches_backup")
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-
-
-class NotReusableError(Exception):
-    """Its text follows "because"."""
+_UNQUANTISED = (torch.float16, torch.bfloat16, torch.float32)
+_CONTAINERS = (dict, OrderedDict, list, set)
 
 
 class Blueprint:
+    """A model as it was built: its traits, layers, dtypes and attributes."""
+
     def __init__(
-        self, model: Any, modules: Mapping[str, nn.Module], design: Design, samples: Samples, options: dict[str, Any]
+        self,
+        model: Any,
+        modules: Mapping[str, nn.Module],
+        design: Design,
+        agrees: ValueCheck,
+        options: dict[str, Any],
+        patcher_kind: Patcher,
     ) -> None:
         """Call it on a model just built. `options` are the settings that the host read while building."""
         if design.parts.keys() - modules.keys():
             raise NotReusableError("the web UI does not use every part of it")
         self._modules = {name: modules[name] for name in design.parts}
-        self._dtypes = {name: _check(modules[name], part, samples) for name, part in design.parts.items()}
+        self._dtypes = {name: _check(modules[name], part, agrees) for name, part in design.parts.items()}
         self._structures = {name: Structure(module) for name, module in self._modules.items()}
         self._built_dtypes = {name: _built_dtypes(modules[name], part) for name, part in design.parts.items()}
         self._traits = design.traits
@@ -42,9 +49,10 @@ class Blueprint:
         self.sources: dict[str, FileIdentity] = {}  # The parts that came from a file of their own.
 
         objects = model.forge_objects
+        self._patcher_kind = patcher_kind
         self._patchers = [objects.unet, objects.clip.patcher, objects.vae.patcher]
         for patcher in self._patchers:
-            require_known_fields(patcher)
+            patcher_kind.require_fields(patcher)
         self._sampler = sampler = objects.unet.model
         self._sampler_functions = _own_functions(sampler)
         self._schedules = [child for child in sampler.children() if child is not sampler.diffusion_model]
@@ -74,7 +82,7 @@ class Blueprint:
         """Whether a part is still as it was written from that file."""
         return self.sources.get(part) == file and self._built_dtypes[part].are_intact()
 
-    def renew(self, model: Any, parts: Mapping[str, Part]) -> list[tuple[Weight, Tensor]]:
+    def renew(self, model: Any, parts: Mapping[str, PartWeights]) -> list[tuple[PlannedWeight, Tensor]]:
         """Makes the model as good as new. Returns each weight of `parts` with the tensor that must get it."""
         if getattr(model, "tiling_enabled", False):
             processing.apply_circular_forge(model, False)
@@ -89,7 +97,7 @@ class Blueprint:
         ]
         overwritten = {id(slot.tensor) for _, slot, _ in slots}
         for patcher in self._patchers:
-            undo_patches(patcher, overwritten)
+            self._patcher_kind.undo(patcher, overwritten)
         for _, slot, dtype in slots:
             # The hosts widen embeddings on first use, and may have adopted pages that map the old file.
             if slot.tensor.dtype != dtype or _is_mapped(slot.tensor):
@@ -102,6 +110,79 @@ class Blueprint:
         self._snapshot.restore()
         for schedule, device in zip(self._schedules, devices, strict=True):
             schedule.to(device)  # Where the memory manager believes it to be.
+
+
+class Snapshot:
+    """Attributes as they were, to be put back into the very objects that others still hold."""
+
+    def __init__(self) -> None:
+        self._saved: dict[int, tuple[Any, Any, Collection[str]]] = {}
+
+    def add(self, container: Any, except_for: Collection[str] = ()) -> None:
+        """A container, such as `vars(thing)`, with the plain containers inside it."""
+        if type(container) not in _CONTAINERS or id(container) in self._saved:
+            return
+        saved = copy.copy(container)
+        for key in except_for:
+            saved.pop(key, None)
+        self._saved[id(container)] = (container, saved, except_for)
+        for value in saved.values() if isinstance(saved, dict) else saved:
+            self.add(value)
+
+    def restore(self) -> None:
+        for container, saved, except_for in self._saved.values():
+            if isinstance(container, list):
+                container[:] = saved
+            elif isinstance(container, set):
+                container.clear()
+                container |= saved
+            else:
+                for key in container.keys() - saved.keys() - set(except_for):
+                    del container[key]
+                container.update(saved)
+
+
+class _BuiltTensor(NamedTuple):
+    """Where a layer keeps one tensor, and how that was built."""
+
+    table: Mapping[str, Tensor | None]
+    attribute: str
+    dtype: torch.dtype
+    is_stored: bool  # In a file, so that an overwrite writes it.
+    is_embedding: bool
+
+
+class BuiltDtypes:
+    """The dtype that each parameter and buffer of a part was built with, for noticing later casts."""
+
+    def __init__(self, part: nn.Module, stored: Collection[int]) -> None:
+        """`stored` holds the ids of the tensors whose values came from a file."""
+        tensors = [
+            (layer, table, attribute, tensor)
+            for layer in all_modules(part)
+            for table in (layer._parameters, layer._buffers)
+            for attribute, tensor in table.items()
+            if tensor is not None
+        ]
+        embeddings = {id(tensor) for layer, _, _, tensor in tensors if isinstance(layer, nn.Embedding)}
+        self._places = [
+            _BuiltTensor(table, attribute, tensor.dtype, id(tensor) in stored, id(tensor) in embeddings)
+            for _, table, attribute, tensor in tensors
+        ]
+
+    def are_intact(self) -> bool:
+        """Whether the part may stay as it is. The hosts widen embeddings before each use, in a new model too."""
+        return all(place.is_embedding and dtype == torch.float32 for place, dtype in self._casts())
+
+    def can_be_restored(self) -> bool:
+        """Whether an overwrite undoes every cast. Whoever quantises a layer changes more than its weight."""
+        return all(place.is_stored and dtype in _UNQUANTISED for place, dtype in self._casts())
+
+    def _casts(self) -> Iterator[tuple[_BuiltTensor, torch.dtype]]:
+        for place in self._places:
+            tensor = place.table.get(place.attribute)
+            if tensor is not None and tensor.dtype != place.dtype:
+                yield place, tensor.dtype
 
 
 def attach(model: Any, blueprint: Blueprint | str) -> None:
@@ -119,7 +200,7 @@ def detach(model: Any) -> None:
     getattr(model, "__dict__", {}).pop(_ATTRIBUTE, None)
 
 
-def _check(module: nn.Module, part: Part, samples: Samples) -> dict[str, torch.dtype]:
+def _check(module: nn.Module, part: PartWeights, agrees: ValueCheck) -> dict[str, torch.dtype]:
     """Holds a rehearsal to what the host really built. Returns the dtype that each weight got."""
     dtypes: dict[str, torch.dtype] = {}
     for key, slot in _keyed_slots(module, part):
@@ -128,7 +209,7 @@ def _check(module: nn.Module, part: Part, samples: Samples) -> dict[str, torch.d
         if key is None:
             if slot.is_parameter and not is_unused(slot.names[0]) and "text_projection" not in slot.names[0]:
                 raise NotReusableError(f"its files have no {slot.names[0]}")
-        elif slot.tensor.shape.numel() != part[key].shape.numel() or not samples.agree(part[key], slot.tensor):
+        elif slot.tensor.shape.numel() != part[key].shape.numel() or not agrees(part[key], slot.tensor):
             raise NotReusableError(f"the web UI converts {key} while loading")
         else:
             dtypes.update(dict.fromkeys(_keys_of(slot), slot.tensor.dtype))
@@ -138,11 +219,11 @@ def _check(module: nn.Module, part: Part, samples: Samples) -> dict[str, torch.d
     return dtypes
 
 
-def _built_dtypes(module: nn.Module, part: Part) -> BuiltDtypes:
+def _built_dtypes(module: nn.Module, part: PartWeights) -> BuiltDtypes:
     return BuiltDtypes(module, {id(slot.tensor) for key, slot in _keyed_slots(module, part) if key is not None})
 
 
-def _keyed_slots(module: nn.Module, part: Part) -> Iterator[tuple[str | None, Slot]]:
+def _keyed_slots(module: nn.Module, part: PartWeights) -> Iterator[tuple[str | None, Slot]]:
     for slot in slots_of(module):
         yield next((key for key in reversed(_keys_of(slot)) if key in part), None), slot
 

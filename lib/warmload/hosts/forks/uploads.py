@@ -15,6 +15,8 @@ from ..patches import Function
 
 
 class Uploads:
+    """Adds the first upload of each part of a model to the record of its load."""
+
     def __init__(self, log: LoadLog) -> None:
         self._log = log
         self._awaited: WeakKeyDictionary[nn.Module, tuple[Recorder, str]] = WeakKeyDictionary()

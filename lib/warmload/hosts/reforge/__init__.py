@@ -1,1 +1,1 @@
-"""The adapter for reForge."""
+"""The loader for reForge."""

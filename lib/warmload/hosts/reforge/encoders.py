@@ -15,9 +15,8 @@ from modules import shared
 from torch import Tensor
 
 from ...formats.contents import TEXT_ENCODER, part_of
-from ..forks.build import Build
 from ..forks.files import ModelFile
-from ..forks.switch import Switch
+from ..forks.switch import ForkSwitch
 from ..patches import Function, wrapped
 
 _MODULE = "modules.sd_text_encoder"
@@ -55,7 +54,7 @@ def among_blanks(file: ModelFile, tensors: Mapping[str, Tensor]) -> dict[str, Te
 
 
 @contextmanager
-def supplying(switch: Switch, build: Build, state_dict: Mapping[str, Tensor]) -> Iterator[None]:
+def supplying(switch: ForkSwitch, state_dict: Mapping[str, Tensor]) -> Iterator[None]:
     """Call it before the host consumes the checkpoint's `state_dict`."""
     filename = filename_for(switch.info)
     own = among_blanks(switch.checkpoint, state_dict) if filename == switch.info.filename else None
@@ -66,7 +65,7 @@ def supplying(switch: Switch, build: Build, state_dict: Mapping[str, Tensor]) ->
         is_expected = not args and kwargs == {"return_metadata": True} and file and _same_path(ckpt, file.identity.path)
         if not is_expected or filename is None or file is None or file.load is None:
             return host_reader()
-        tensors = own or build.tensors_for(filename, host_reader)
+        tensors = own or switch.build.tensors_for(filename, host_reader)
         if isinstance(tensors, tuple):
             return tensors
         return among_blanks(file, tensors), dict(file.load.header.metadata) or None

@@ -8,15 +8,12 @@ from torch import nn
 
 from ...common.errors import CheckpointError
 from ...formats.contents import CHECKPOINT, TEXT_ENCODER, UNKNOWN
-from ..forks.blueprint import NotReusableError
-from ..forks.config import describe_config
-from ..forks.design import Design
-from ..forks.placeholders import Placeholders
-from ..forks.switch import Switch
+from ..forks.design import Design, NotReusableError, Placeholders, describe_config
+from ..forks.switch import ForkSwitch
 from . import encoders
 
 
-def require_whole_checkpoint(switch: Switch) -> None:
+def require_whole_checkpoint(switch: ForkSwitch) -> None:
     """The host would tear the running model down first, and then fail without saying why."""
     name, contents = switch.info.name, switch.contents
     if contents.kind not in (CHECKPOINT, UNKNOWN):
@@ -36,7 +33,7 @@ def require_whole_checkpoint(switch: Switch) -> None:
         )
 
 
-def rehearse(switch: Switch, placeholders: Placeholders) -> Design:
+def rehearse(switch: ForkSwitch, placeholders: Placeholders) -> Design:
     from ldm_patched.modules import model_detection, model_management, utils  # Once the seams are known to be there.
 
     encoder_file = switch.files.get(encoders.filename_for(switch.info) or "")

@@ -1,14 +1,14 @@
-"""The part of an adapter that is the same in every web UI: settings, manager, log and hashes."""
+"""Warmload inside a web UI: its wrappers, its settings and its tab."""
 
-import threading
+import pkgutil
+import sys
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from typing import Any, Protocol
 
-from modules import script_callbacks, scripts, sd_models, shared
+from modules import hashes, processing, script_callbacks, scripts, shared, timer
 from torch import Tensor
 
 from ...common.console import logger
@@ -16,73 +16,96 @@ from ...manager.service import Service
 from ...manager.staging_options import parse_staging
 from ...store.budget import parse_budget
 from ...system.stalls import STALL_LIMIT
-from ...timing.recorder import Progress, Recorder
 from ...timing.report import HASH
 from ..patches import Function, Patches, Wrapper
-from . import choices, clients, foresight, settings, web
+from ..specs import HostSpec
+from . import choices, foresight, settings, web
 from .hashes import Hashes
 from .host import WebUiHost
-from .listing import listed_name, path_of
-from .phases import HostTimer
+from .listing import listed_name
 from .seams import Seams, first_difference
+from .transaction import SwitchTransaction
 
+_HOSTS_PACKAGE = __name__.rsplit(".", 2)[0]
 _NOTABLE_WAIT_SECONDS = 0.05
+_PINNED_RAM_IS_SCARCE = sys.platform == "win32"
 
 
-class WebUiAdapter(ABC):
-    """Outside a switch of our own, and in other threads, each wrapped function behaves as it always did."""
+class Loader(Protocol):
+    """The code that takes over one web UI's checkpoint loader, and hands each switch to the `SwitchTransaction`."""
 
-    NAME: ClassVar[str]
-    EXTENSIONS: ClassVar[tuple[str, ...]] = (".safetensors", ".ckpt")
-    DROPDOWN = "#setting_sd_model_checkpoint"
-    DROPDOWN_ACTS_ON_CHANGE = True  # Otherwise it acts only on a user's input.
+    choices: choices.Choices
 
-    def __init__(self, hashes: Hashes) -> None:
+    def prepare(self) -> bool:
+        """Runs at each start of the page. False if this version of the web UI must load by itself."""
+
+    def wrappers(self) -> Iterable[Wrapper]:
+        """Outside a switch of our own, and in other threads, each wrapped function behaves as it always did."""
+
+    def running_weights(self) -> Iterable[Tensor]:
+        """The running model's, for the cache's budget."""
+
+    def before_process(self, original: Function, runner: Any, p: Any) -> Any:
+        """Wraps the scripts' `before_process`, which is the first sign of a request for images."""
+
+    def generating(self) -> AbstractContextManager[None]:
+        """Surrounds each `process_images_inner`."""
+
+
+class Adapter:
+    """Everything that Warmload keeps in a web UI. What differs between web UIs is in `spec` and `loader`."""
+
+    def __init__(self, spec: HostSpec) -> None:
+        self.spec = spec
         self.service = Service()
-        self.host = WebUiHost(self.NAME, self.EXTENSIONS, self.service, hashes)
-        self._patches = Patches()
-        self._hashes = hashes
-        self._selection: Any = choices.Choices()  # Forge has its own kind.
-        self._timer = HostTimer()
-        self._one_switch_at_a_time = threading.RLock()  # The start-up load is outside the host's queue.
-
-    @abstractmethod
-    def _wrappers(self) -> Iterable[Wrapper]: ...
-
-    @abstractmethod
-    def _running_weights(self) -> Iterable[Tensor]: ...
+        self.hashes = Hashes(retitles_selection=spec.retitles_selection)
+        self.host = WebUiHost(spec.name, spec.extensions, self.service, self.hashes)
+        self.host.sorts_choices = spec.dropdown_is_sorted
+        self.host.pairs_vaes_by_name = spec.pairs_vaes_by_name
+        self.patches = Patches()
+        self.transaction: SwitchTransaction[Any] = SwitchTransaction(self.service, self.hashes, self.read_settings)
+        self.loader: Loader = pkgutil.resolve_name(f"{_HOSTS_PACKAGE}.{spec.loader}")(self)
 
     def install(self) -> None:
+        """Takes over the checkpoint loader and registers the callbacks. Safe to repeat."""
         self.host.limitations = []
-        wrappers = [*self._wrappers(), *self._timer.wrappers()]
-        if self._has(foresight.SEAMS, "a job's next checkpoint is not read ahead"):
+        wrappers = list(self.transaction.timer.wrappers())
+        if self.loader.prepare():
+            wrappers += [
+                *self.loader.wrappers(),
+                (hashes, "sha256", self.hashes.sha256),
+                (timer.Timer, "record", self.transaction.timer.record_step),
+                (processing, "process_images_inner", self._generate),
+            ]
+        if self.has(foresight.SEAMS, "a job's next checkpoint is not read ahead"):
             wrappers += self.host.foresight.wrappers()
-        if self._has(choices.SEAMS, "an API client may not hear of a refusal"):
-            wrappers += [*self._selection.wrappers(), (scripts.ScriptRunner, "before_process", self._before_process)]
-            script_callbacks.on_app_started(self._selection.app_started)
+        if self.has(choices.SEAMS, "an API client may not hear of a refusal"):
+            wrappers += self.loader.choices.wrappers()
+            wrappers.append((scripts.ScriptRunner, "before_process", self._before_process))
+            script_callbacks.on_app_started(self.loader.choices.app_started)
         for owner, name, handler in wrappers:
-            self._patches.wrap(owner, name, handler)
-        self._read_settings()
+            self.patches.wrap(owner, name, handler)
+        self.read_settings()
         STALL_LIMIT.is_interrupted = lambda: bool(shared.state.job and getattr(shared.state, "interrupted", False))
         script_callbacks.on_ui_settings(lambda: settings.register(self._apply_settings))
-        web.register(self.host.manager, self.DROPDOWN, host_selects=not self.DROPDOWN_ACTS_ON_CHANGE)
+        web.register(self.host.manager, self.spec.dropdown, host_selects=not self.spec.dropdown_acts_on_change)
 
     def uninstall(self) -> None:
+        """Gives the loader back."""
         self.host.manager.stop()
-        with self._one_switch_at_a_time:
-            self._patches.undo()
+        with self.transaction.lock:
+            self.patches.undo()
 
-    def _before_process(self, original: Function, runner: Any, p: Any) -> Any:
-        return self._selection.before_process(original, runner, p)
-
-    def _has(self, seams: Seams, or_else: str) -> bool:
+    def has(self, seams: Seams, or_else: str) -> bool:
+        """Whether the seams are as we know them. If not, the user is told what follows from that."""
         if difference := first_difference(seams):
-            notice = f"This {self.NAME} differs from the versions that Warmload knows ({difference}), so {or_else}."
+            name = self.spec.name
+            notice = f"This {name} differs from the versions that Warmload knows ({difference}), so {or_else}."
             self.host.limitations.append(notice)
             logger.warning(notice)
         return difference is None
 
-    def _read_settings(self) -> None:
+    def read_settings(self) -> None:
         service, problems = self.service, []
         service.is_enabled = settings.is_enabled()
         try:
@@ -92,62 +115,50 @@ class WebUiAdapter(ABC):
             problems.append(f"{error} The automatic budget applies.")
         folder, limit = settings.staging() if service.is_enabled else ("", 0)
         try:
-            service.stage_in(*parse_staging(folder, limit, self.host.folders()), host_name=self.NAME)
+            service.stage_in(*parse_staging(folder, limit, self.host.folders()), host_name=self.spec.name)
         except ValueError as error:
             service.stage_in(None)
             problems.append(f"{error} Nothing is staged.")
         self.host.settings_problems = problems
+        if self.spec.memory_manager is not None:
+            self._leave_pinned_ram_to_host(self.spec.memory_manager)
 
     def _apply_settings(self) -> None:
-        self._read_settings()
+        self.read_settings()
         if not self.service.is_enabled:
             self.service.prefetcher.cancel()
-        self.service.rebudget(self._running_weights())
+        self.service.rebudget(self.loader.running_weights())
 
-    @contextmanager
-    def _recording(self, info: Any, modules: Sequence[str] = ()) -> Iterator[Recorder]:
-        job_text, paths = shared.state.textinfo, [path_of(info), *(Path(module).absolute() for module in modules)]
+    def _leave_pinned_ram_to_host(self, memory_manager: str) -> None:
+        """Windows pins about half of RAM at most, and a host that swaps through pinned memory needs that more."""
+        manager, cache = sys.modules.get(memory_manager), self.service.cache
+        host_pins = getattr(manager, "PIN_SHARED_MEMORY", False) or getattr(manager, "MAX_PINNED_MEMORY", 0) > 0
+        pinned_so_far, cache.may_pin = cache.may_pin, not (host_pins and _PINNED_RAM_IS_SCARCE)
+        if pinned_so_far and not cache.may_pin:
+            cache.clear()
 
-        def show_in_progress_bar(progress: Progress) -> None:
-            shared.state.textinfo = f"Loading the checkpoint: {progress}"
+    def _before_process(self, original: Function, runner: Any, p: Any) -> Any:
+        return self.loader.before_process(partial(self.loader.choices.before_process, original), runner, p)
 
-        self._read_settings()
-        try:
-            with (
-                self._hashes.paused(),
-                self.service.loading(listed_name(info), paths, show_in_progress_bar) as recorder,
-                self._timer.timing(recorder),
-                self._finishing_hash(info, recorder),
-            ):
-                yield recorder
-        except Exception as error:
-            clients.mark_as_failed_load(error)
-            raise
-        finally:
-            shared.state.textinfo = job_text
+    def _generate(self, original: Function, p: Any, *args: Any, **kwargs: Any) -> Any:
+        self._apply_settings()
+        with self.loader.generating(), self.host.foresight.generating(p):
+            return original(p, *args, **kwargs)
 
-    @contextmanager
-    def _finishing_hash(self, info: Any, recorder: Recorder) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._hashes.abandon(info.filename)
-            raise
-        self._hashes.no_more_bytes(info.filename)
-        if sd_models.model_data.sd_model is not None:
-            self._hashes.label(sd_models.model_data.sd_model)
-        if self._hashes.is_pending(info.filename):
-            recorder.note("Its hash is being finished in the background.")
-
-    def _wait_for_hash(self, model: Any) -> None:
+    def wait_for_hash(self, model: Any) -> None:
         """The host reads the hash first of all when it generates. The wait counts towards the model's load."""
         info, began = model.sd_checkpoint_info, time.perf_counter()
-        self._hashes.wait_for(info.filename)
-        self._hashes.repeat_if_failed(info)
-        self._hashes.require_no_hole(info)
+        self.hashes.wait_for(info.filename)
+        self.hashes.repeat_if_failed(info)
+        self.hashes.require_no_hole(info)
         seconds, log = time.perf_counter() - began, self.service.log
         if seconds >= _NOTABLE_WAIT_SECONDS and log.reports and log.reports[0].checkpoint == listed_name(info):
             phase = "Wait for the hash before the first image"
             log.amend(log.reports[0].started_at, lambda report: report.followed_by(phase, seconds, 0, HASH))
         if not model.sd_model_hash and not shared.cmd_opts.no_hashing:  # Otherwise an image needs nothing of the drive.
-            self._hashes.label(model)
+            self.hashes.label(model)
+
+
+@cache
+def adapter_for(spec: HostSpec) -> Adapter:
+    return Adapter(spec)

@@ -26,7 +26,7 @@ _FILE_NAME = re.compile(r"(.+\.(?:safetensors|ckpt|gguf))(?:\s*\[[^]]+])?", re.I
 
 
 class Choices:
-    """For a host that loads a checkpoint as soon as it is selected."""
+    """The checks of a request's checkpoint, in a host that loads one as soon as it is selected."""
 
     def wrappers(self) -> Iterator[Wrapper]:
         yield errors, "display", CLIENT.display

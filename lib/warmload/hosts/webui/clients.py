@@ -22,7 +22,7 @@ _CHANGING_A_SETTING = "changing setting"  # How the host's `Options.set` begins 
 
 
 class Refusal(HTTPException):
-    """The hosts' handlers answer with an error's `detail`, its text, or both."""
+    """A refused load, as an HTTP error. The hosts' handlers answer with its `detail`, its text, or both."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(500, cause)
@@ -31,7 +31,7 @@ class Refusal(HTTPException):
         return str(self.detail)
 
 
-class Client(threading.local):
+class ApiClient(threading.local):
     """The API request that this thread is serving, if any."""
 
     posted: Options | None = None  # The options that it is setting.
@@ -64,7 +64,7 @@ class Client(threading.local):
             raise Refusal(refusal)
 
 
-CLIENT = Client()
+CLIENT = ApiClient()
 
 
 def mark_as_failed_load(error: BaseException) -> None:

@@ -31,6 +31,8 @@ def listed() -> dict[Path, Any]:
 
 
 class Listing:
+    """The host's list of checkpoints, as far as it has followed the catalog."""
+
     def __init__(self) -> None:
         self.changes = 0
         self._followed: dict[Path, object] = {}  # The version of each file that the host lists.

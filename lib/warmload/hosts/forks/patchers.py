@@ -6,23 +6,26 @@ than restored, so that nothing crosses the bus.
 """
 
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
 from torch import nn
 
 _MEMORY_MANAGERS = ("backend.memory_management", "ldm_patched.modules.model_management")  # Extensions may bring either.
-_FORGE_FIELDS = attrgetter("lora_loader.backup", "lora_loader.online_backup", "current_device")
-_COMFY_FIELDS = attrgetter(
-    *("backup", "patches", "patches_uuid", "load_device", "offload_device"),
-    *("model.model_lowvram", "model.current_weight_patches_uuid", "model.model_loaded_weight_memory"),
-)
 
 
-def require_known_fields(patcher: Any) -> None:
-    """Raises AttributeError now, rather than half way through an overwrite."""
-    (_FORGE_FIELDS if hasattr(patcher, "lora_loader") else _COMFY_FIELDS)(patcher)
+@dataclass(frozen=True)
+class Patcher:
+    """One kind of `ModelPatcher`, the class with which a fork applies LoRAs and moves a part of a model."""
+
+    fields: tuple[str, ...]  # Those that we use.
+    undo: Callable[[Any, Collection[int]], None]  # Gets the model's own patcher, and the ids of overwritten tensors.
+
+    def require_fields(self, patcher: Any) -> None:
+        """Raises AttributeError now, rather than half way through an overwrite."""
+        attrgetter(*self.fields)(patcher)
 
 
 def complete_unload(patcher: Any) -> None:
@@ -31,14 +34,6 @@ def complete_unload(patcher: Any) -> None:
     counts_as_loaded = bool(getattr(model, "model_loaded_weight_memory", 0)) and not model.model_lowvram
     if counts_as_loaded and any(weight.device.type != patcher.load_device.type for weight in model.parameters()):
         patcher.unpatch_model(patcher.offload_device)
-
-
-def undo_patches(patcher: Any, overwritten: Collection[int]) -> None:
-    """`patcher` is the one that the model was built with, and `overwritten` holds ids of its live tensors."""
-    if hasattr(patcher, "lora_loader"):
-        _undo_forge_patches(patcher, overwritten)
-    else:
-        _undo_comfy_patches(patcher, overwritten)
 
 
 def _undo_forge_patches(patcher: Any, overwritten: Collection[int]) -> None:
@@ -53,7 +48,7 @@ def _undo_forge_patches(patcher: Any, overwritten: Collection[int]) -> None:
 
 
 def _undo_comfy_patches(patcher: Any, overwritten: Collection[int]) -> None:
-    """reForge and Neo, where clones share their backups."""
+    """Clones share their backups here."""
     model = patcher.model
     patcher.unpatch_model(unpatch_weights=False)
     _drop(patcher.backup, model, overwritten)
@@ -80,3 +75,19 @@ def _has_online_loras(model: nn.Module, patcher: Any) -> bool:
 def _drop(backup: dict[str, Any], model: nn.Module, overwritten: Collection[int]) -> None:
     for key in [key for key in backup if id(attrgetter(key)(model)) in overwritten]:
         del backup[key]
+
+
+FORGE_PATCHER = Patcher(("lora_loader.backup", "lora_loader.online_backup", "current_device"), _undo_forge_patches)
+COMFY_PATCHER = Patcher(
+    (
+        "backup",
+        "patches",
+        "patches_uuid",
+        "load_device",
+        "offload_device",
+        "model.model_lowvram",
+        "model.current_weight_patches_uuid",
+        "model.model_loaded_weight_memory",
+    ),
+    _undo_comfy_patches,
+)

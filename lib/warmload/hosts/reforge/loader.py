@@ -6,72 +6,52 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from modules import sd_models, sd_models_config, sd_vae, shared
 
-from ...common.console import logger
 from ...formats.contents import TEXT_ENCODER
 from ...formats.foreign import is_safetensors
-from ...loader.retry import release_frames, retrying_with_room
-from ...timing.log import explain
 from ...timing.recorder import Recorder
 from ...timing.report import BUILD
 from ..forks import blueprint as blueprints
-from ..forks.adapter import ForkAdapter
+from ..forks.design import NeedsValuesError
 from ..forks.files import ModelFile
-from ..forks.overwrite import overwrite
-from ..forks.placeholders import NeedsValuesError
-from ..forks.switch import Rehearsal
+from ..forks.loader import ForkLoader
+from ..forks.switch import ForkSwitch
 from ..patches import Function, Wrapper, wrapped
 from ..webui import prediction, settings, vae, web
+from ..webui.adapter import Adapter
 from ..webui.clients import CLIENT
-from ..webui.seams import PRESENT, Seams
+from ..webui.transaction import SwitchCall
 from . import encoders
 from .rehearsal import modules_of, rehearse, require_whole_checkpoint
 
 
-class ReforgeAdapter(ForkAdapter):
-    NAME = "reForge"
-    MEMORY_MANAGER = "ldm_patched.modules.model_management"
-    READ_SEAMS: ClassVar[Seams] = {
-        "modules.sd_models": {
-            "load_model": "checkpoint_info, already_loaded_state_dict, forced_reload",
-            "get_checkpoint_state_dict": "checkpoint_info, timer",
-            "get_state_dict_from_checkpoint": "pl_sd",
-            "read_state_dict": "checkpoint_file, print_global_state, map_location",
-        },
-        "modules.sd_models_config": {"is_using_v_parameterization_for_sd2": "state_dict"},
-        "modules.sd_vae": {"load_vae": "model, ...", "deepcopy": PRESENT},
-        "modules_forge.forge_loader": {"load_model_for_a1111": "timer, checkpoint_info, state_dict"},
-        "modules_forge.main_thread": {"run_and_wait_result": "func, ..."},
-        "ldm_patched.modules.model_detection": {},
-        "ldm_patched.modules.utils": {"load_torch_file": PRESENT},
-    }
-    REUSE_SEAMS: ClassVar[Seams] = {
-        "modules.sd_models": {"force_memory_deallocation": "", "unload_first_loaded_model": "", "gc": PRESENT},
-        "modules.processing": {"apply_circular_forge": PRESENT},
-        "modules_forge.forge_loader": {"find_checkpoint_config": PRESENT, "load_state_dict_guess_config": "sd, ..."},
-        "ldm_patched.modules.model_detection": {"model_config_from_unet": "state_dict, unet_key_prefix, ..."},
-        "ldm_patched.modules.model_patcher": {"ModelPatcher.unpatch_model": "self, device_to, unpatch_weights"},
-        MEMORY_MANAGER: {"unet_dtype": "device, model_params, supported_dtypes, weight_dtype"},
-    }
+class ReforgeLoader(ForkLoader):
+    """The `Loader` for reForge, which loads a checkpoint as soon as it is selected, on a thread of its own."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__(adapter)
         self._unshown_warning: str | None = None
         self._users_choice: Any = None  # The running model may be one that a job has borrowed.
 
-    def _loader_wrappers(self) -> Iterator[Wrapper]:
+    def wrappers(self) -> Iterator[Wrapper]:
         yield sd_models, "load_model", self._load_model
         yield sd_models, "get_checkpoint_state_dict", self._get_checkpoint_state_dict
         yield sd_models.forge_loader, "load_model_for_a1111", self._make_model
         yield sd_models_config, "is_using_v_parameterization_for_sd2", self._predicts_v
         yield sd_vae, "load_vae", self._load_vae
         yield importlib.import_module("modules_forge.main_thread"), "run_and_wait_result", self._run_on_main_thread
-        if self._no_reuse is None:
+        if self.why_no_reuse is None:
             yield sd_models, "force_memory_deallocation", self._scan_heap
+        yield from super().wrappers()
+
+    def before_process(self, original: Function, runner: Any, p: Any) -> Any:
+        if not self._adapter.host.foresight.is_generating:
+            self._users_choice = settings.selection()
+        return original(runner, p)
 
     def _run_on_main_thread(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         """That thread swallows errors, and only a request's own thread can show a pop-up."""
@@ -80,14 +60,12 @@ class ReforgeAdapter(ForkAdapter):
         if (warning := self._unshown_warning) is not None:
             web.warn(warning)
             CLIENT.tell(warning)
-        elif not self.host.foresight.is_working:
+        elif not self._adapter.host.foresight.is_working:
             self._users_choice = settings.selection()
         return result
 
-    def _before_process(self, original: Function, runner: Any, p: Any) -> Any:
-        if not self.host.foresight.is_generating:
-            self._users_choice = settings.selection()
-        return super()._before_process(original, runner, p)
+    def _keep_warning(self, message: str) -> None:
+        self._unshown_warning = message
 
     def _load_model(
         self,
@@ -96,84 +74,69 @@ class ReforgeAdapter(ForkAdapter):
         already_loaded_state_dict: Any = None,
         forced_reload: bool = False,
     ) -> Any:
-        with self._one_switch_at_a_time:
-            if self._stands_aside():
+        with self._transaction.lock:
+            if self._transaction.stands_aside:
                 return original(checkpoint_info, already_loaded_state_dict, forced_reload)
             info = checkpoint_info or sd_models.select_checkpoint()
             if not forced_reload and _loaded_from(info) is not None:
                 return self._activate(original, info)
-            previous = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
-            attempt = partial(self._switch, original, info, already_loaded_state_dict, forced_reload)
-            try:
-                if already_loaded_state_dict is not None:  # The host empties it as it loads it.
-                    return attempt()
-                return retrying_with_room(attempt, self.service.cache)
-            except Exception as error:
-                self._unshown_warning = explain(error)
-                if previous is not None and _loaded_from(info) is None:
-                    settings.reselect(self._users_choice or previous, instead_of=info)
-                    release_frames(error)
-                    self._restore(original, previous)
-                raise
+            return self._transaction.run(self._call(original, info, already_loaded_state_dict, forced_reload))
 
     def _activate(self, original: Function, info: Any) -> Any:
         if _loaded_from(info) is sd_models.model_data.sd_model:
             return original(info)
-        with self._recording(info) as recorder:
+        with self._transaction.recording(info) as recorder:
             recorder.source = "ram"
             recorder.note("The web UI had kept this model loaded.")
             return original(info)
 
-    def _switch(self, original: Function, info: Any, supplied: Any, forced: bool) -> Any:
-        data = sd_models.model_data
-        with self._switching(info) as switch:
-            if supplied is None:
-                encoder = encoders.filename_for(info)
-                modules = [] if encoder is None or encoder == info.filename else [encoder]
-                switch.open(modules, partial(sd_models.read_state_dict, map_location="cpu"))
-                for filename in modules:
-                    switch.files[filename].narrow_to(TEXT_ENCODER)
-                require_whole_checkpoint(switch)
-                switch.plan(self._rehearsal(), _next_to_go(info), is_trusted=self._rehearsals_work)
-                switch.let_go()
-            else:
-                switch.recorder.note("Another extension supplied the weights.")
-            if switch.reused is not None:
-                data.loaded_sd_models.remove(switch.reused)  # The host now has nothing to tear down.
-            try:
-                with _skipping_collections(switch.reused is not None):
-                    return original(info, supplied, forced)
-            except BaseException:
-                if (unfinished := _loaded_from(info)) is not None:  # The host lists it before it has its VAE.
-                    data.loaded_sd_models.remove(unfinished)
-                if data.sd_model not in data.loaded_sd_models:
-                    data.sd_model = None  # Better no image than one from a mixture of two models.
-                blueprints.detach(switch.reused)
-                raise
+    # The steps of a switch
 
-    def _restore(self, original: Function, previous: Any) -> None:
-        try:
-            if _loaded_from(previous) is None:
-                self._switch(original, previous, None, False)
-            elif sd_models.model_data.sd_model is None:
-                self._activate(original, previous)
-        except Exception:
-            logger.error("No model is loaded. Choose a checkpoint to go on.")
+    def _call(self, load_model: Function, info: Any, supplied_weights: Any, forced: bool) -> SwitchCall[ForkSwitch]:
+        return SwitchCall(
+            info,
+            begin=ForkSwitch,
+            check=partial(self._check, supplied_weights),
+            apply=partial(_apply, partial(load_model, info, supplied_weights, forced)),
+            discard=_discard,
+            restore=partial(self._restore, load_model),
+            warn=self._keep_warning,
+            may_repeat=supplied_weights is None,
+        )
 
-    def _rehearsal(self) -> Rehearsal | str:
+    def _check(self, supplied_weights: Any, switch: ForkSwitch) -> None:
+        if supplied_weights is not None:
+            switch.recorder.note("Another extension supplied the weights.")
+            return
+        encoder = encoders.filename_for(switch.info)
+        modules = [] if encoder is None or encoder == switch.info.filename else [encoder]
+        switch.open(modules, partial(sd_models.read_state_dict, map_location="cpu"))
+        for filename in modules:
+            switch.files[filename].narrow_to(TEXT_ENCODER)
+        require_whole_checkpoint(switch)
         loader = sd_models.forge_loader
-        return self._unless_others_take_part(
-            rehearse,
+        bypassed = (
             (loader, "load_model_for_a1111", loader),
             (loader, "load_state_dict_guess_config", loader),
             (loader, "find_checkpoint_config", sd_models_config),
             (sd_models, "get_checkpoint_state_dict", sd_models),
         )
+        self._plan(switch, _next_to_go(switch.info), rehearse, bypassed)
+        switch.let_go()
 
-    # Steps within a switch
+    def _restore(self, load_model: Function, failed: SwitchCall[ForkSwitch]) -> None:
+        if _loaded_from(failed.info) is not None:
+            return
+        settings.reselect(self._users_choice or failed.previous, instead_of=failed.info)
+        if _loaded_from(failed.previous) is None:
+            self._transaction.attempt(self._call(load_model, failed.previous, None, False))
+        elif sd_models.model_data.sd_model is None:
+            self._activate(load_model, failed.previous)
+
+    # The host's functions that run within a switch
 
     def _scan_heap(self, original: Function) -> Any:
-        switch = self._here.switch
+        switch = self._transaction.current
         if switch is not None and switch.reused is not None:
             return None
         result = original()
@@ -187,21 +150,20 @@ class ReforgeAdapter(ForkAdapter):
             return host_reader()
         if switch.reused is not None:
             return {}
-        is_shared = self._patches.is_replaced_by_others(sd_models, "get_checkpoint_state_dict")
-        return self._here.build.tensors_for(checkpoint_info.filename, host_reader, must_call_host=is_shared)
+        is_shared = self._adapter.patches.is_replaced_by_others(sd_models, "get_checkpoint_state_dict")
+        return switch.build.tensors_for(checkpoint_info.filename, host_reader, must_call_host=is_shared)
 
     def _make_model(self, original: Function, timer: Any, checkpoint_info: Any = None, state_dict: Any = None) -> Any:
         switch = self._own_switch()
         if switch is None or checkpoint_info is not switch.info:
             return original(timer=timer, checkpoint_info=checkpoint_info, state_dict=state_dict)
         if switch.reused is None:
-            build = self._here.build
-            with build.noting_options(), encoders.supplying(switch, build, state_dict):
+            with switch.build.noting_options(), encoders.supplying(switch, state_dict):
                 model = original(timer=timer, checkpoint_info=checkpoint_info, state_dict=state_dict)
-            build.modules = modules_of(model)
-            build.adopt(model)
+            switch.build.modules = modules_of(model)
+            switch.adopt(model, self._patcher)
             return model
-        model = overwrite(switch)
+        model = switch.overwrite()
         encoders.record_in_use(model, checkpoint_info)
         model.sd_checkpoint_info, model.sd_model_checkpoint = checkpoint_info, checkpoint_info.filename
         model.sd_model_hash = checkpoint_info.calculate_shorthash()
@@ -227,7 +189,7 @@ class ReforgeAdapter(ForkAdapter):
             if self._own_switch() is None or not is_safetensors(checkpoint_file):
                 return host_reader(checkpoint_file, *args, **kwargs)
             recorder = Recorder(checkpoint_file)
-            tensors = ModelFile(checkpoint_file, recorder, self.service, None).private_tensors()
+            tensors = ModelFile(checkpoint_file, recorder, switch.service, None).private_tensors()
             switch.recorder.bytes_read += recorder.bytes_read
             switch.recorder.staged_bytes += recorder.staged_bytes
             return sd_models.get_state_dict_from_checkpoint(tensors)
@@ -237,6 +199,23 @@ class ReforgeAdapter(ForkAdapter):
         mode = torch.inference_mode(was_moved or torch.is_inference_mode_enabled())
         with mode, vae.copying_to_ram(enabled=True), wrapped(sd_models, "read_state_dict", read):
             return original(model, *args, **kwargs)
+
+
+def _apply(load_model: Function, switch: ForkSwitch) -> Any:
+    if switch.reused is None:
+        return load_model()
+    sd_models.model_data.loaded_sd_models.remove(switch.reused)  # The host now has nothing to tear down.
+    with _skipping_collections():
+        return load_model()
+
+
+def _discard(switch: ForkSwitch, error: BaseException) -> None:
+    data = sd_models.model_data
+    if (unfinished := _loaded_from(switch.info)) is not None:  # The host lists it before it has its VAE.
+        data.loaded_sd_models.remove(unfinished)
+    if data.sd_model not in data.loaded_sd_models:
+        data.sd_model = None  # Better no image than one from a mixture of two models.
+    blueprints.detach(switch.reused)
 
 
 def _read_checked_vae(host_reader: Function, checkpoint_file: str, *args: Any, **kwargs: Any) -> Any:
@@ -258,16 +237,10 @@ def _next_to_go(info: Any) -> Any:
 
 
 @contextmanager
-def _skipping_collections(active: bool) -> Iterator[None]:
+def _skipping_collections() -> Iterator[None]:
     """Each takes as long as the whole overwrite, and no model has been discarded."""
-    if not active:
-        yield
-        return
     sd_models.gc = SimpleNamespace(**vars(gc) | {"collect": lambda *args: 0})
     try:
         yield
     finally:
         sd_models.gc = gc
-
-
-ADAPTER = ReforgeAdapter()

@@ -1,6 +1,5 @@
 """The host's functions that run within a switch. Outside one, and in other threads, they behave as they always did."""
 
-import threading
 from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
@@ -9,13 +8,17 @@ from modules import sd_models, sd_models_config, sd_vae
 
 from ..patches import Function, Wrapper
 from ..webui import settings, vae
+from ..webui.transaction import SwitchTransaction
 from . import placement
-from .blueprint import BLUEPRINTS
-from .switch import Switch
+from .state import MODEL_STATES
+from .switch import A1111Switch
 
 
-class Steps(threading.local):
-    switch: Switch | None = None  # This thread's.
+class Hooks:
+    """Wrappers that hand the steps of the host's loader to this thread's switch."""
+
+    def __init__(self, transaction: SwitchTransaction[A1111Switch]) -> None:
+        self._transaction = transaction
 
     def wrappers(self) -> Iterable[Wrapper]:
         return (
@@ -28,8 +31,8 @@ class Steps(threading.local):
             (sd_vae, "load_vae_dict", self._load_vae_dict),
         )
 
-    def _own_switch(self, info: Any) -> Switch | None:
-        switch = self.switch
+    def _own_switch(self, info: Any) -> A1111Switch | None:
+        switch = self._transaction.current
         return switch if switch is not None and switch.info is info else None
 
     def _get_checkpoint_state_dict(self, original: Function, checkpoint_info: Any, timer: Any) -> Any:
@@ -39,40 +42,41 @@ class Steps(threading.local):
     def _load_model_weights(
         self, original: Function, model: Any, checkpoint_info: Any, state_dict: Any, timer: Any
     ) -> Any:
-        blueprint = BLUEPRINTS.get(model)
-        if self.switch is not None and state_dict is None and blueprint is not None and blueprint.damaged:
+        state = MODEL_STATES.get(model)
+        if self._transaction.current is not None and state_dict is None and state is not None and state.damaged:
             return None  # The host's own rollback, by its slow reader. Ours follows.
         switch = self._own_switch(checkpoint_info)
         if switch is not None and switch.awaits_weights and state_dict is not None:
             return switch.load_weights(original, model, state_dict, timer)
-        if blueprint is None:
+        if state is None:
             return original(model, checkpoint_info, state_dict, timer)
-        blueprint.file = None
+        state.file = None
         result = original(model, checkpoint_info, state_dict, timer)
-        blueprint.damaged = blueprint.has_inherited_values = blueprint.has_inherited_precision = False
-        blueprint.lacks = {}
+        state.damaged = state.has_inherited_values = state.has_inherited_precision = False
+        state.lacks = {}
         return result
 
     def _send_model_to_cpu(self, original: Function, m: Any) -> Any:
         """Weights that are about to be overwritten or discarded need not cross the bus."""
-        switch = self.switch
+        switch = self._transaction.current
         if switch is not None and switch.discards_outgoing and switch.awaits_weights and m and not m.lowvram:
             return None
         return original(m)
 
     def _send_model_to_trash(self, original: Function, m: Any) -> Any:
-        with placement.freeing_vram(m) if self.switch is not None else nullcontext():
+        with placement.freeing_vram(m) if self._transaction.current is not None else nullcontext():
             return original(m)
 
     def _predicts_v(self, original: Function, state_dict: Any) -> Any:
-        switch = self.switch
+        switch = self._transaction.current
         return switch.predicts_v(original, state_dict) if switch else original(state_dict)
 
     def _store_base_vae(self, original: Function, model: Any) -> Any:
-        with vae.copying_to_ram(enabled=self.switch is not None):
+        with vae.copying_to_ram(enabled=self._transaction.current is not None):
             return original(model)
 
     def _load_vae_dict(self, original: Function, filename: str, map_location: Any) -> Any:
         if settings.is_enabled():
-            vae.read_ahead(filename, is_likely_cached=self.switch is None or self.switch.recorder.source == "ram")
+            switch = self._transaction.current
+            vae.read_ahead(filename, is_likely_cached=switch is None or switch.recorder.source == "ram")
         return original(filename, map_location)

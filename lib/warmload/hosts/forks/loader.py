@@ -1,0 +1,96 @@
+"""The part of a loader that Forge, reForge and Neo share."""
+
+import importlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from modules import script_callbacks, sd_models
+from torch import Tensor
+
+from ..patches import Function, Wrapper
+from ..webui.adapter import Adapter
+from ..webui.choices import Choices
+from ..webui.seams import PRESENT, Seams
+from ..webui.transaction import SwitchTransaction
+from . import blueprint as blueprints
+from . import readers
+from .switch import ForkSwitch, Rehearsal
+from .uploads import Uploads, weights_of
+
+HostFunction = tuple[Any, str, Any]  # The module that it is called through, its name, and the module that defines it.
+
+_SHARED_SEAMS: Seams = {
+    "modules.hashes": {"sha256": "filename, title, use_addnet_hash", "sha256_from_cache": "filename, title, ..."},
+    "modules.processing": {"process_images_inner": "p, ..."},
+    "modules.script_callbacks": {"model_loaded_callback": PRESENT},
+    "modules.timer": {"Timer.record": "self, category, ..."},
+}
+
+
+class ForkLoader:
+    """The base of the forks' `Loader`s. Forks change weekly, so each level of help has its own seams."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        assert adapter.spec.patcher is not None
+        assert adapter.spec.memory_manager is not None
+        self.choices = Choices()
+        self.why_no_reuse: str | None = None
+        self._adapter = adapter
+        self._transaction: SwitchTransaction[ForkSwitch] = adapter.transaction
+        self._patcher = adapter.spec.patcher
+        self._memory_manager = adapter.spec.memory_manager
+        self._uploads = Uploads(adapter.service.log)
+        self._rehearsals_work = False  # One has agreed with what the host then built.
+
+    def prepare(self) -> bool:
+        has, spec = self._adapter.has, self._adapter.spec
+        if has(readers.GUARD_SEAMS, "it may rename a file that it fails to read"):
+            readers.stop_renaming()
+        if not has(_SHARED_SEAMS, "it loads by itself") or not has(spec.seams, "it loads by itself"):
+            return False
+        can_reuse = has(spec.reuse_seams, "files are read fast and kept warm, but each model is built anew")
+        self.why_no_reuse = None if can_reuse else f"this version of {spec.name} differs from the ones Warmload knows"
+        return True
+
+    def wrappers(self) -> Iterator[Wrapper]:
+        yield script_callbacks, "model_loaded_callback", self._announce_model
+        upload_seams = {self._memory_manager: {"load_models_gpu": "models, ..."}}
+        if self._adapter.has(upload_seams, "uploads to the GPU are not timed"):
+            yield importlib.import_module(self._memory_manager), "load_models_gpu", self._uploads.load_models_gpu
+
+    def running_weights(self) -> Iterable[Tensor]:
+        return weights_of(sd_models.model_data.sd_model)
+
+    def before_process(self, original: Function, runner: Any, p: Any) -> Any:
+        return original(runner, p)
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        if hasattr(model := sd_models.model_data.sd_model, "sd_checkpoint_info"):
+            self._adapter.wait_for_hash(model)
+        yield
+
+    def _own_switch(self) -> ForkSwitch | None:
+        """This thread's switch, from the opening of its files until its model is whole."""
+        switch = self._transaction.current
+        return switch if switch is not None and switch.files and not switch.is_done else None
+
+    def _plan(self, switch: ForkSwitch, outgoing: Any, rehearsal: Rehearsal, bypassed: Iterable[HostFunction]) -> None:
+        """An overwrite would pass by whatever another extension has wrapped around the `bypassed` functions."""
+        obstacle = self.why_no_reuse
+        if obstacle is None and any(self._adapter.patches.is_replaced_by_others(*function) for function in bypassed):
+            obstacle = "another extension takes part in loading"
+        switch.plan(obstacle or rehearsal, outgoing, is_trusted=self._rehearsals_work)
+
+    def _announce_model(self, original: Function, model: Any) -> Any:
+        switch = self._transaction.current
+        if switch is None or switch.is_done:
+            return original(model)
+        self._rehearsals_work |= isinstance(blueprints.attached_to(model), blueprints.Blueprint)
+        self._uploads.expect(model, switch.recorder)
+        switch.hashes.no_more_bytes(switch.info.filename)
+        switch.finish_hash(model)
+        switch.is_done = True
+        with switch.hashes.deferred(False):
+            return original(model)

@@ -1,1 +1,0 @@
-"""The adapter for Forge Neo, which is Forge's with a few differences."""
