@@ -6,7 +6,7 @@ import pytest
 from support import gpu as stand_in_gpu
 from support import scale
 
-from warmload.loader import staging
+from warmload.loader import stage_job
 from warmload.store import entry, ram
 from warmload.store.staged import folder
 from warmload.transfer import sources, spans
@@ -82,8 +82,8 @@ def small_blocks(monkeypatch):
 @pytest.fixture
 def slow_drive(monkeypatch):
     """Every model counts as lying on another drive than the staging folder, and a slow one."""
-    monkeypatch.setattr(staging, "on_one_drive", lambda source, folder: False)
-    monkeypatch.setattr(staging, "_SLOW_SPEED", 1e15)
+    monkeypatch.setattr(stage_job, "on_one_drive", lambda source, folder: False)
+    monkeypatch.setattr(stage_job, "_SLOW_SPEED", 1e15)
     monkeypatch.setattr(folder, "FREE_BYTES_LEFT", 0)
 
 

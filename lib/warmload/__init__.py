@@ -1,9 +1,8 @@
 """Loads safetensors checkpoints as fast as the hardware allows."""
 
-from .api import load_file, load_into
+from .api import WarmCache, load_file, load_into
 from .common.errors import CheckpointError
 from .loader.staging import Staging
-from .store.ram import WarmCache
 from .timing.report import LoadReport, Phase
 
 __version__ = "0.1.0"

@@ -1,16 +1,17 @@
 """The library's two entry points."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor, nn
 
 from .common.errors import CheckpointError
-from .formats.contents import identify
 from .formats.dtypes import parse_dtype
 from .hub.locate import locate
 from .loader.load import Load
 from .loader.retry import retrying_with_room
 from .loader.staging import Staging
-from .store.ram import WarmCache
+from .store.ram import RamStore
 from .system.identity import PathLike
 from .timing.recorder import Recorder
 from .timing.report import LoadReport
@@ -18,6 +19,13 @@ from .transfer.slots import Slot, cut_ties, require_fit, retie, slots_of
 
 Device = torch.device | str | int
 Precision = torch.dtype | str
+
+
+class WarmCache(RamStore):
+    """A RAM cache with a fixed budget, to pass to `load_into`."""
+
+    def __init__(self, budget_bytes: int) -> None:
+        super().__init__(budget_bytes)
 
 
 def load_file(
@@ -36,7 +44,8 @@ def load_file(
         load.fill(tensors)
         return tensors
 
-    return retrying_with_room(attempt, None)
+    with _before_other_reads(staging):
+        return retrying_with_room(attempt, None)
 
 
 def load_into(
@@ -65,8 +74,13 @@ def load_into(
     def attempt() -> tuple[str, ...]:
         return _fill_module(module, Load(file, recorder, cache, staging=staging), target, precision)
 
-    recorder.missing = retrying_with_room(attempt, cache)
+    with _before_other_reads(staging):
+        recorder.missing = retrying_with_room(attempt, cache)
     return recorder.finish()
+
+
+def _before_other_reads(staging: Staging | None) -> AbstractContextManager[None]:
+    return staging.scheduler.foreground() if staging else nullcontext()
 
 
 def _fill_module(
@@ -75,7 +89,7 @@ def _fill_module(
     """Returns the names that are missing."""
     slots = slots_of(module)
     matches = _match(module, slots, load)
-    require_fit(load.file.path.name, load.header.shapes, {n: tuple(s.tensor.shape) for n, s in matches.items()})
+    require_fit(load.file.name, load.header.shapes, {n: tuple(s.tensor.shape) for n, s in matches.items()})
 
     ties = cut_ties(slots)
     destinations = {}
@@ -109,10 +123,10 @@ def _match(module: nn.Module, slots: list[Slot], load: Load) -> dict[str, Slot]:
         matches = {names[name]: slot for slot in slots if (name := slot.name_in(names)) is not None}
         if matches:
             return matches
-    contents = identify(load.header.shapes)
+    contents = load.file.contents
     examples = f" Its names look like {next(iter(stored))!r}" if stored else " It has no tensors"
     examples += f", and the module's like {slots[0].names[0]!r}." if slots else ", and the module has no tensors."
-    raise CheckpointError(f"No tensor in {load.file.path.name} belongs to this module: it is {contents}.{examples}")
+    raise CheckpointError(f"No tensor in {load.file.name} belongs to this module: it is {contents}.{examples}")
 
 
 def _placement(

@@ -16,7 +16,8 @@ from warmload import CheckpointError, load_file
 from warmload.formats.bounded_json import MAX_NESTING, MAX_VALUES
 from warmload.formats.contents import identify, refuse_add_ons
 from warmload.formats.header import MAX_TENSORS
-from warmload.formats.packed import require_plausible
+from warmload.formats.weight_file import WeightFile
+from warmload.system.identity import FileIdentity
 
 MARKER = b'{"dtype":"F16","shape":[0],"data_offsets":[0,0]}'
 
@@ -44,7 +45,7 @@ def pickled():
 def test_what_a_web_ui_would_unpack_is_looked_at_first(tmp_path, name, content, cause):
     (path := tmp_path / name).write_bytes(content)
     with pytest.raises(CheckpointError, match=cause):
-        require_plausible(path)
+        WeightFile.read(FileIdentity.of(path))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import io
 import math
 import os
 import random
-import threading
 from itertools import pairwise
 
 import pytest
@@ -20,11 +19,11 @@ from warmload.convert.source import open_source
 from warmload.formats import integrity
 from warmload.formats.damage import KNOWN_DAMAGE, KnownDamage
 from warmload.formats.holes import ZeroScanner
-from warmload.formats.packed import require_plausible
 from warmload.formats.shards import find_model, header_of
+from warmload.formats.weight_file import GGUF, PICKLE, WeightFile
 from warmload.loader.hashing import HashJob
 from warmload.loader.load import Load
-from warmload.loader.reading import read_ahead
+from warmload.loader.scheduler import DiskScheduler
 from warmload.system.identity import FileIdentity
 from warmload.timing.recorder import Recorder
 
@@ -256,7 +255,7 @@ def test_a_read_that_is_set_aside_keeps_no_hole(tmp_path, reads):
         find_model(blank(write(tmp_path / "a.sft", LAYERS), MIB, 2 * MIB)), Recorder("", stop_after_two_reads), cache
     )
     with pytest.raises(CheckpointError, match=UNFINISHED):
-        load.warm_up(list(LAYERS))
+        load.prefetch(list(LAYERS))
     assert cache.held_bytes == 0
 
 
@@ -309,8 +308,7 @@ def test_meant_zeros_cost_no_second_read(tmp_path, monkeypatch):
 
 
 def test_the_hash_finds_a_hole_in_a_file_that_no_load_reads(tmp_path):
-    (may_read := threading.Event()).set()
-    job = HashJob(file := FileIdentity.of(with_hole(tmp_path)), may_read)
+    job = HashJob(DiskScheduler(), file := FileIdentity.of(with_hole(tmp_path)))
     job.finish()
     assert job.wait(60)
     assert job.sha256 is None
@@ -326,12 +324,12 @@ def test_a_hole_in_a_pickle(tmp_path):
     torch.save(LAYERS | {"blank": torch.zeros(99, 999)}, stream := io.BytesIO())
     (path := tmp_path / "a.ckpt").write_bytes(stream.getvalue())
     unpacked = []
-    read_ahead(FileIdentity.of(path), Recorder(""))
-    assert "blank" in Load(FileIdentity.of(path), Recorder(""), reader=load).header.tensors
+    Load(FileIdentity.of(path), Recorder(""), file_format=PICKLE).read_into_page_cache()
+    assert "blank" in Load(FileIdentity.of(path), Recorder(""), unpacker=load).header.tensors
     blank(path, 3 * MIB, 4 * MIB)
     for _ in range(2):
         with pytest.raises(CheckpointError, match=r"a\.ckpt has 1 MB of zeros in 'w1'"):
-            Load(FileIdentity.of(path), Recorder(""), reader=load)
+            Load(FileIdentity.of(path), Recorder(""), unpacker=load)
     assert len(unpacked) == 2
 
 
@@ -368,8 +366,7 @@ def test_gguf(tmp_path, fault, cause):
     path.write_bytes(contents[fault])
 
     def read():
-        require_plausible(path)
-        read_ahead(FileIdentity.of(path), recorder := Recorder(""))
+        Load(FileIdentity.of(path), recorder := Recorder(""), file_format=GGUF).read_into_page_cache()
         return recorder.bytes_read
 
     if cause is None:
@@ -378,7 +375,7 @@ def test_gguf(tmp_path, fault, cause):
     with pytest.raises(CheckpointError, match=cause):
         read()
     with pytest.raises(CheckpointError, match=cause):
-        require_plausible(path)
+        WeightFile.read(FileIdentity.of(path))
 
 
 def test_the_scanner_finds_every_long_run_however_the_reads_are_cut():

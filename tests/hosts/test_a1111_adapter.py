@@ -211,7 +211,7 @@ def test_a_read_error_in_mid_load_restores_the_previous_model(models, gpu, no_co
     with start(models, SD2, device=DEVICE) as host:
         larger_model = gpu.allocated_bytes()
         host.select(A)
-        host.adapter.service.cache.clear()
+        host.adapter.service.store.clear()
         host.select(ODD)
         before = host.draw(0.5)
         monkeypatch.setattr(sources, "read_at", read_at)
@@ -247,7 +247,7 @@ def test_other_callers_get_real_tensors_and_supplied_weights_are_not_cached(mode
         state_dict = host.sd_models.get_checkpoint_state_dict(host.sd_models.checkpoint_aliases[B], None)
         host.sd_models.load_model(host.sd_models.checkpoint_aliases[FULL], state_dict)
         assert host.draw()[0] == expected
-        assert [file.path.name for file, _ in host.adapter.service.cache.contents()] == [A]
+        assert [file.path.name for file, _ in host.adapter.service.store.contents()] == [A]
 
 
 def test_an_extension_that_edits_weights_while_they_load_sees_real_ones(models):
@@ -264,7 +264,7 @@ def test_an_extension_that_edits_weights_while_they_load_sees_real_ones(models):
 def test_the_settings_apply_at_once(models):
     expected = fresh_stock_image(models, B)
     with start(models, A) as host:
-        cache = host.adapter.service.cache
+        cache = host.adapter.service.store
         assert cache.held_bytes
         host.set(warmload_ram_budget="0.001")
         assert (cache.budget_bytes, cache.held_bytes) == (10**6, 0)

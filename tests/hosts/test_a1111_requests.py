@@ -125,11 +125,11 @@ def test_what_a_second_pass_has_read_is_warm_for_an_ordinary_switch(models):
 
 def test_a_refiner_has_its_hash_by_the_next_image(models, monkeypatch):
     with start(models, A) as host:
-        may_end, run, wait = threading.Event(), hashing.HashJob._run, hashing.HashJob.wait
+        may_end, run, wait = threading.Event(), hashing.HashJob.run, hashing.HashJob.wait
         host.draw()
-        monkeypatch.setattr(hashing.HashJob, "_run", lambda job: may_end.wait(60) and run(job))
+        monkeypatch.setattr(hashing.HashJob, "run", lambda job: may_end.wait(60) and run(job))
         host.draw(while_preparing=partial(host.second_pass, FULL))
-        monkeypatch.setattr(hashing.HashJob, "wait", lambda job, timeout: may_end.set() or wait(job, timeout))
+        monkeypatch.setattr(hashing.HashJob, "wait", lambda job, timeout=None: may_end.set() or wait(job, timeout))
         host.draw()
         title = host.sd_models.checkpoint_aliases[FULL].title
         may_end.set()

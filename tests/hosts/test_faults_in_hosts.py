@@ -54,9 +54,9 @@ class Scene:
     def switch_with(self, stage, fault, times=1):
         """As a job does, which reads nothing on selection."""
         stage = self.stages()[stage]
-        self.service.cache.evict(self.folder / B)
+        self.service.store.evict(self.folder / B)
         if self.kind in ("forge", "neo"):
-            with self.service.prefetcher.held():
+            with self.service.scheduler.foreground():
                 self.host.select(B)
                 self.service.prefetcher.cancel()
         with injecting(self.monkeypatch, stage, fault, times) as runs:
@@ -66,8 +66,8 @@ class Scene:
     def require_recovery(self):
         assert switch(self.host, A, LORA) == self.previous
         wait_until(lambda: not (self.service.prefetcher.jobs() or self.service.prefetcher.running))
-        faults.require_nothing_left(self.service.cache, self.folder)
-        assert (self.service.is_loading(), self.service.prefetcher.must_wait) == (False, False)
+        faults.require_nothing_left(self.service.store, self.folder)
+        assert (self.service.is_loading(), self.service.scheduler.is_busy) == (False, False)
         assert not self.host.adapter.transaction.lock._is_owned()
 
     def require_previous_or_refusal(self, outcome, cause):
@@ -131,7 +131,7 @@ def test_lack_of_memory_at_any_stage_evicts_and_tries_again(scene):
     errors = iter(list(MEMORY_ERRORS.values()) * 9)
     for outcome in each_outcome(scene, scene.stages(), lambda: raising(next(errors))()):
         assert outcome == scene.new
-        assert scene.service.cache.held_bytes == 0
+        assert scene.service.store.held_bytes == 0
         assert "Memory ran out" in scene.service.log.reports[1].error
 
 

@@ -16,6 +16,7 @@ from support.gpu import DEVICE, needs_gpu_in_inference_mode
 from support.waiting import wait_until
 
 from warmload import CheckpointError, load_file
+from warmload.loader.prefetch import PrefetchJob
 from warmload.system.memory import SystemMemory
 
 A, B, FULL, BF16, V, SD2, OTHER_SD2 = (f"{n}.safetensors" for n in ("a", "b", "full", "bf16", "v", "sd2", "other-sd2"))
@@ -63,10 +64,8 @@ def stock_images(kind, models, steps, **setup):
         return [host.switch(name, lora, **options) for name, lora, options in steps]
 
 
-def finish_reading_ahead():
-    for thread in threading.enumerate():
-        if thread.name == "warmload-prefetch":
-            thread.join()
+def finish_prefetching(host):
+    wait_until(lambda: not host.adapter.service.scheduler.jobs(PrefetchJob))
 
 
 @each_fork
@@ -284,7 +283,7 @@ def test_neo_hands_a_videos_shift_and_last_frame_to_its_refiner(models):
 def test_neo_reads_nothing_ahead_for_a_refiner_that_it_loads_by_itself(models, reads):
     with start("neo", models) as host:
         host.switch(A, refiner_fast_sd=True)
-        host.draw(refiner_checkpoint=B, while_sampling=finish_reading_ahead)
+        host.draw(refiner_checkpoint=B, while_sampling=lambda: finish_prefetching(host))
         assert B not in reads
 
 
@@ -336,7 +335,7 @@ def test_shared_modules_are_read_held_and_written_once(kind, models, modules, re
         images += [host.switch(name, lora, **options) for name, lora, options in steps[2:]]
         assert images == expected
         assert set(reads) == {SD2, B}
-        warm = [file.path.name for file, _ in host.adapter.service.cache.contents()]
+        warm = [file.path.name for file, _ in host.adapter.service.store.contents()]
         assert sorted(warm) == sorted([A, B, BARE, SD2, "t5.safetensors", "vae.safetensors"])
 
 
@@ -349,7 +348,7 @@ def test_a_text_encoder_in_shards_is_listed_and_draws_like_one_file(kind, models
         listed = host.module("modules_forge.main_entry").find_files_with_extensions(str(tmp_path), ["safetensors"])
         chosen = {"forge_additional_modules": [listed["t5 (shards).safetensors"], modules[1]]}
         assert [host.switch(BARE, 1, **chosen), host.switch(A)] == expected
-        assert index in [file.path for file, _ in host.adapter.service.cache.contents()]
+        assert index in [file.path for file, _ in host.adapter.service.store.contents()]
         assert host.switch(BARE, 1, warmload_enabled=False) == expected[0]
     files = sorted(index.parent.iterdir())
     with start(kind, models, warmload=False) as host, pytest.raises(ValueError, match="unrecognised"):
@@ -417,7 +416,7 @@ def test_selecting_reads_the_file_and_touches_no_model(kind, models, reads):
     with start(kind, models) as host:
         host.switch(A)
         host.select(B)
-        finish_reading_ahead()
+        finish_prefetching(host)
         assert (B in reads, host.model.sd_checkpoint_info.name) == (True, A)
         reads.clear()
         host.draw()
@@ -458,8 +457,8 @@ def test_a_newer_selection_cancels_the_read(kind, models, reads):
         chosen = choose_during_the_read(host, reads, B, once_a_load_waits=False)
         host.select(FULL)
         chosen.wait()
-        finish_reading_ahead()
-        assert {file.path.name for file, _ in host.adapter.service.cache.contents()} == {A, B}
+        finish_prefetching(host)
+        assert {file.path.name for file, _ in host.adapter.service.store.contents()} == {A, B}
 
 
 @each_forge
@@ -564,7 +563,7 @@ def test_an_error_in_mid_overwrite_never_leaves_a_mixture(kind, models, reads):
         host.set(sd_model_checkpoint=B)
         if kind != "reforge":
             host.select()
-            finish_reading_ahead()
+            finish_prefetching(host)
             reads.clear()  # A read that outlived the failure would bring the next one forward, to the header.
         with pytest.raises(CheckpointError, match="Input/output error"):
             host.draw()
@@ -644,6 +643,6 @@ def test_the_off_switch_and_reload_ui(kind, models):
         assert host.last_load.source == "ram"
         host.set(warmload_enabled=False)
         assert host.builds_to(B)
-        assert (host.last_load.checkpoint, host.adapter.service.cache.held_bytes) == (A, 0)
+        assert (host.last_load.checkpoint, host.adapter.service.store.held_bytes) == (A, 0)
         host.set(warmload_enabled=True)
         assert host.switch(A) == before

@@ -77,10 +77,10 @@ def test_a_grid_that_has_ended_is_forgotten(kind, models, reads):
         raise InterruptedError
 
     with start(kind, models) as host:
-        with pytest.raises(InterruptedError), host.adapter.service.prefetcher.held():
+        with pytest.raises(InterruptedError), host.adapter.service.scheduler.foreground():
             draw_grid(host, [A, B], interrupt)
         host.draw(while_sampling=lambda: finish_reading(host))
-        assert (B in reads, host.adapter.service.cache.expected) == (False, frozenset())
+        assert (B in reads, host.adapter.service.store.expected) == (False, frozenset())
 
 
 def test_the_refiner_and_hires_checkpoints_are_read_only_after_the_hosts_own_files(kind, models, reads):
@@ -121,7 +121,7 @@ def test_a_pinned_model_is_warm_and_hashed_after_reload_ui(kind, models):
         host.adapter.host.manager.pin(B)
         finish_reading(host)
         host.unload_scripts()
-        host.adapter.service.cache.clear()
+        host.adapter.service.store.clear()
         host.run_scripts()
         host.serve()
         wait_until(lambda: [row.state for row in host.adapter.host.manager.rows()] == ["active", "warm", "cold"])
@@ -140,7 +140,7 @@ def test_reload_ui_on_a_slow_folder_takes_nothing_off_the_hosts_list(kind, model
         host.run_scripts()
         host.serve()
         time.sleep(0.3)
-        assert (set(host.sd_models.checkpoints_list), manager.service.cache.pinned) == ({A, B, C}, {models / B})
+        assert (set(host.sd_models.checkpoints_list), manager.service.store.pinned) == ({A, B, C}, {models / B})
 
 
 def test_the_rest_of_a_hash_waits_for_the_hosts_own_reads(kind, models, monkeypatch):
@@ -164,9 +164,9 @@ def test_the_rest_of_a_hash_waits_for_the_hosts_own_reads(kind, models, monkeypa
 
 def test_a_switch_waits_only_once_for_a_hash_that_is_nearly_done(kind, models, monkeypatch):
     with start(kind, models) as host:
-        waits, may_end, run = [], threading.Event(), hashing.HashJob._run
+        waits, may_end, run = [], threading.Event(), hashing.HashJob.run
         with monkeypatch.context() as patch:
-            patch.setattr(hashing.HashJob, "_run", lambda job: may_end.wait(60) and run(job))
+            patch.setattr(hashing.HashJob, "run", lambda job: may_end.wait(60) and run(job))
             patch.setattr(hashing.HashJob, "was_given_everything", True)
             patch.setattr(hashing.HashJob, "wait", lambda job, timeout: waits.append(timeout))
             host.select(B)

@@ -74,7 +74,7 @@ class Session:
             assert outcome in [self.images[version, lora] for version in self.allowed if version]
         if self.rng.random() < 0.5:  # Otherwise the next step meets a read in the background.
             wait_until(lambda: not self.service.prefetcher.jobs())
-        cache = self.service.cache
+        cache = self.service.store
         with cache._lock:  # A read that is under way keeps its room until it ends.
             assert sum(entry.nbytes for entry in cache._entries if not entry.users) <= cache.budget_bytes
         assert cache.budget_bytes <= float(self.host.shared.opts.warmload_ram_budget) * 10**9

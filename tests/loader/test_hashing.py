@@ -7,13 +7,15 @@ from support.files import weights, write
 
 from warmload.loader import hashing
 from warmload.loader.load import Load
+from warmload.loader.scheduler import DiskScheduler
 from warmload.system.identity import FileIdentity
 from warmload.timing.recorder import Recorder
 
 
 def load_with_hash(path, names, may_read):
+    (scheduler := DiskScheduler()).host_may_read = lambda: not may_read.is_set()
     load = Load(FileIdentity.of(path), Recorder(""))
-    job = load.supply.hash_job = hashing.HashJob(load.file, may_read)
+    job = load.hash_job = hashing.HashJob(scheduler, load.file.identity)
     load.fill({name: torch.empty(1200, 2048) for name in names})
     job.finish()
     return job

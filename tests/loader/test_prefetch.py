@@ -9,7 +9,7 @@ from support.standalone import standalone
 from support.waiting import wait_until
 
 from warmload.loader import prefetch
-from warmload.loader.prefetch import Purpose
+from warmload.loader.scheduler import Priority
 from warmload.system.memory import SystemMemory
 from warmload.transfer.pacing import FileProbes
 from warmload.transfer.spans import SPAN_BYTES
@@ -36,7 +36,7 @@ def host(models, reads, small_blocks, monkeypatch):
 
 def finish(host):
     wait_until(lambda: not host.service.prefetcher.jobs() and not host.service.prefetcher.running)
-    return {file.path.name for file, _ in host.service.cache.contents()}
+    return {file.path.name for file, _ in host.service.store.contents()}
 
 
 def in_mid_read(reads, condition):
@@ -55,7 +55,7 @@ def in_mid_read(reads, condition):
 
 def test_a_load_sets_a_preload_aside_which_goes_on_where_it_stopped(host, reads):
     prefetcher = host.service.prefetcher
-    reached = in_mid_read(reads, lambda: prefetcher.running.is_set_aside)
+    reached = in_mid_read(reads, lambda: prefetcher.running.must_stop)
     host.manager.preload(A)
     reached.wait()
     host.switch(B)
@@ -80,7 +80,7 @@ def test_a_load_of_the_same_file_joins_the_read(host, reads):
 
 def test_a_read_pauses_while_the_host_may_need_the_disk(host, reads):
     prefetcher, is_needed = host.service.prefetcher, threading.Event()
-    prefetcher.host_may_read = is_needed.is_set
+    host.service.scheduler.host_may_read = is_needed.is_set
     reached = in_mid_read(reads, is_needed.is_set)
     host.manager.preload(A)
     reached.wait()
@@ -97,14 +97,14 @@ def test_reading_ahead_never_pushes_out_a_pinned_model(host):
     for name in (A, B):
         host.manager.pin(name)
     finish(host)
-    host.manager.read_ahead(C, host.folder / C, Purpose.FORESEEN)
+    host.manager.prefetch(C, host.folder / C, Priority.FORESEEN)
     assert finish(host) == {A, B}
 
 
 def test_reading_ahead_stops_before_the_system_would_swap(host, monkeypatch):
     monkeypatch.setattr(prefetch, "measure_memory", lambda: SystemMemory(16 * 10**9, 10**8))
     host.manager.preload(A)
-    assert (finish(host), host.service.cache.held_bytes) == (set(), 0)
+    assert (finish(host), host.service.store.held_bytes) == (set(), 0)
     assert "before the system would swap" in host.manager.rows()[0].warning
 
 
@@ -113,13 +113,13 @@ def test_evicting_stops_a_preload(host, reads):
     host.manager.preload(A)
     reached.wait()
     host.manager.evict(A)
-    assert (finish(host), host.service.cache.held_bytes) == (set(), 0)
+    assert (finish(host), host.service.store.held_bytes) == (set(), 0)
 
 
 def test_recycled_blocks_count_as_held_while_they_are_refilled(host, reads):
     host.switch(B)
     host.switch(C)
-    cache, may_go_on = host.service.cache, threading.Event()
+    cache, may_go_on = host.service.store, threading.Event()
     reached = in_mid_read(reads, may_go_on.is_set)
     host.manager.preload(A)
     reached.wait()
@@ -140,5 +140,5 @@ def test_a_job_that_is_foreseen_goes_before_a_preload(host, reads):
     reached = in_mid_read(reads, lambda: len(host.service.prefetcher.jobs()) == 2)
     host.manager.preload(A)
     reached.wait()
-    host.manager.read_ahead(B, host.folder / B, Purpose.FORESEEN)
+    host.manager.prefetch(B, host.folder / B, Priority.FORESEEN)
     assert (finish(host), reads[-1]) == ({A, B}, A)

@@ -18,9 +18,9 @@ from support.killing import kill_when_it_hangs
 from support.waiting import wait_until
 
 from warmload import CheckpointError, Staging, WarmCache, load_file, load_into
-from warmload.loader import stage_job
-from warmload.loader import staging as staging_module
+from warmload.loader import run, stage_job
 from warmload.loader.load import Load
+from warmload.loader.plan import Origin
 from warmload.manager import staging_options
 from warmload.manager.staging_options import parse_staging
 from warmload.store.staged import draft, folder
@@ -78,8 +78,8 @@ def test_the_copy_has_only_what_was_loaded_and_the_sources_true_hash(path, fast,
 
 def test_a_later_load_does_not_open_the_original(path, fast, monkeypatch):
     load(path, fast)
-    monkeypatch.delattr("warmload.loader.supply.header_of")
-    monkeypatch.delattr("warmload.loader.supply.read_original")
+    monkeypatch.delattr("warmload.formats.weight_file.WeightFile.read")
+    monkeypatch.delitem(run._STEPS, Origin.FILE)
     report = load(path, fast)
     assert (report.source, report.bytes_read) == ("staged", HALF_BYTES)
     assert load(path, fast, tensors={"w2": TENSORS["w2"]}).source == "staged"
@@ -102,7 +102,7 @@ def test_load_file_and_shards_are_staged_too(tmp_path, fast):
 
 def unpack(path, fast, reader, name="w0", dtype=torch.float16, host_name="A1111"):
     staging, tensors = Staging(fast, 10**9, host_name=host_name), {name: torch.empty(601, 1023, dtype=dtype)}
-    Load(FileIdentity.of(path), recorder := Recorder(""), reader=reader, staging=staging).fill(tensors)
+    Load(FileIdentity.of(path), recorder := Recorder(""), unpacker=reader, staging=staging).fill(tensors)
     assert staging.wait(60)
     assert differences(tensors, {name: TENSORS["w0"]}, dtype) == []
     return recorder.source
@@ -126,7 +126,7 @@ def test_a_pickles_copy_goes_when_its_reader_has_changed(path, fast):
 def test_reading_ahead_stages_in_the_precision_of_the_last_such_model(path, fast, usual_names, dtype):
     staging, cache = Staging(fast, 10**9), WarmCache(10**8)
     ahead = Load(FileIdentity.of(path), Recorder(""), cache, staging=staging)
-    ahead.warm_up(TENSORS, usual=dict.fromkeys(usual_names, torch.float16))
+    ahead.prefetch(TENSORS, usual=dict.fromkeys(usual_names, torch.float16))
     assert staging.wait(60)
     assert differences(safetensors.torch.load_file(*copies(fast)), TENSORS, dtype) == []
     assert load(path, fast, cache=cache).source == "ram"
@@ -135,7 +135,7 @@ def test_reading_ahead_stages_in_the_precision_of_the_last_such_model(path, fast
 def test_a_copy_of_one_part_does_not_cut_a_preload_short(path, fast):
     load(path, fast, tensors={"w0": TENSORS["w0"]})
     staging, cache = Staging(fast, 10**9), WarmCache(10**8)
-    Load(FileIdentity.of(path), Recorder(""), cache, staging=staging).warm_up(TENSORS, usual={})
+    Load(FileIdentity.of(path), Recorder(""), cache, staging=staging).prefetch(TENSORS, usual={})
     assert staging.wait(60)
     assert load(path, fast, cache=cache).source == "ram"
 
@@ -197,7 +197,8 @@ def test_a_stalled_folder_does_not_hold_up_the_load_and_the_rest_is_read_afterwa
 
 
 def test_nothing_more_is_read_while_the_disk_is_needed(path, fast):
-    staging = Staging(fast, 10**9, disk_is_needed=(is_needed := threading.Event()).is_set)
+    staging = Staging(fast, 10**9)
+    staging.scheduler.host_may_read = (is_needed := threading.Event()).is_set
     is_needed.set()
     load_into(module_for(TENSORS), path, staging=staging)
     assert not staging.wait(0.3)
@@ -209,10 +210,10 @@ def test_nothing_more_is_read_while_the_disk_is_needed(path, fast):
 @pytest.mark.parametrize("reason", ["fast", "same drive"])
 def test_only_a_model_on_another_and_slow_drive_is_staged(path, fast, monkeypatch, reason):
     monkeypatch.undo()
-    monkeypatch.setattr(staging_module.kinds, "storage_of", lambda path: staging_module.kinds.Storage("SSD", ""))
-    monkeypatch.setattr(staging_module, "_SLOW_SPEED", 1 if reason == "fast" else 1e15)
+    monkeypatch.setattr(stage_job.drives, "storage_of", lambda path: stage_job.drives.Storage("SSD", ""))
+    monkeypatch.setattr(stage_job, "_SLOW_SPEED", 1 if reason == "fast" else 1e15)
     if reason == "fast":
-        monkeypatch.setattr(staging_module, "on_one_drive", lambda source, folder: False)
+        monkeypatch.setattr(stage_job, "on_one_drive", lambda source, folder: False)
     assert load(path, fast).problem is None
     assert not fast.exists()
 
@@ -330,7 +331,7 @@ def test_a_copy_of_each_format_opens(version):
     copy = read_copy(sample := Path(__file__).parents[1] / "support" / "stored" / version / "staged.safetensors")
     assert (copy.source.path.name, copy.source.size, len(copy.sha256)) == ("a.safetensors", 200, 64)
     assert (copy.source_header.shapes, copy.source_header.metadata) == ({"ema": (2,), "w": (2, 3)}, {"title": "x"})
-    assert copy.serves({"w": torch.float16})
+    assert copy.dtypes["w"] == torch.float16
     assert not copy.serves({"w": torch.float32})
     _, _, _, start, end = copy.tensors["w"]
     assert word_sum(memoryview(sample.read_bytes()[start:end]), start) == copy.sums["w"]
@@ -363,9 +364,9 @@ def test_sharers_of_a_folder_keep_to_the_limit_together(tmp_path, path, fast):
 def test_a_killed_writer_leaves_nothing_that_is_trusted(path, fast, step):
     code = f"""
 import warmload
-from warmload.loader import staging
+from warmload.loader import stage_job
 from warmload.store.staged import draft, folder
-staging.Staging._is_worthwhile, folder.FREE_BYTES_LEFT, {step} = lambda *args: True, 0, hang
+stage_job.StageJob._is_worthwhile, folder.FREE_BYTES_LEFT, {step} = lambda *args: True, 0, hang
 warmload.load_file(sys.argv[1], staging=warmload.Staging(sys.argv[2], 10**9))
 """
     kill_when_it_hangs(code, path, fast)

@@ -217,15 +217,15 @@ def test_an_unreadable_or_stalled_folder_holds_up_no_other(models, tmp_path, mon
 def test_a_header_that_stalls_holds_up_no_other_folder(models, tmp_path, monkeypatch):
     stalled = shutil.copytree(models, tmp_path / "stalled")
     (stalled / "a.safetensors").rename(stalled / "b.safetensors")
-    asked, answers, header_of = threading.Event(), threading.Event(), facts.header_of
+    asked, answers, read = threading.Event(), threading.Event(), facts.WeightFile.read
 
     def stalling(file):
         if file.path.parent == stalled:
             asked.set()
             answers.wait()
-        return header_of(file)
+        return read(file)
 
-    monkeypatch.setattr(facts, "header_of", stalling)
+    monkeypatch.setattr(facts.WeightFile, "read", stalling)
     with following(stalled, models) as catalog:
         try:
             assert asked.wait(60)

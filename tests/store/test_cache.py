@@ -9,8 +9,8 @@ import torch
 from support.files import differences, module_for, noise, replace_with_older, weights, write
 
 from warmload import WarmCache, load_into
-from warmload.formats.header import read_header
-from warmload.loader import supply
+from warmload.formats.weight_file import WeightFile
+from warmload.loader import run
 from warmload.store import ram
 from warmload.system.identity import FileIdentity
 from warmload.transfer.spans import SPAN_BYTES
@@ -39,8 +39,8 @@ def sources(cache, paths, order):
 def test_a_warm_load_does_not_open_the_file(paths, monkeypatch):
     cache = WarmCache(2 * SIZE)
     assert sources(cache, paths, [0, 1]) == ["disk", "disk"]
-    monkeypatch.delattr(supply, "read_original")
-    monkeypatch.delattr(supply, "header_of")
+    monkeypatch.delattr(run, "FileSource")
+    monkeypatch.delattr(WeightFile, "read")
     assert sources(cache, paths, [0, 1]) == ["ram", "ram"]
     assert load_into(module_for(small()), paths[0], cache=cache).bytes_read == 0
 
@@ -119,7 +119,7 @@ def test_a_load_that_fails_while_another_looks_up_a_file_leaves_nothing_warm(pat
     is_filling, may_fail = threading.Event(), threading.Event()
 
     def load():
-        with cache.filling(file, read_header(file), {"w0": torch.float16}):
+        with cache.lease(WeightFile.read(file), wanted := {"w0": torch.float16}, wanted):
             is_filling.set()
             may_fail.wait(10)
             raise OSError
@@ -134,7 +134,7 @@ def test_a_load_that_fails_while_another_looks_up_a_file_leaves_nothing_warm(pat
     with ThreadPoolExecutor(1) as pool:
         failing = pool.submit(load)
         assert is_filling.wait(10)
-        cache.header_of(SlowToCompare())
+        cache.find(SlowToCompare())
     assert isinstance(failing.exception(), OSError)
     assert cache.contents() == []
 
@@ -165,9 +165,9 @@ def test_evicted_blocks_are_reused_without_mixing(tmp_path, monkeypatch, small_b
 def test_an_entry_in_use_outlives_a_lowered_budget(paths):
     cache = WarmCache(SIZE)
     sources(cache, paths, [0])
-    with cache.borrowing(FileIdentity.of(paths[0]), {"w0": torch.float16}) as borrowed:
+    with cache.lease(WeightFile.read(FileIdentity.of(paths[0])), {"w0": torch.float16}) as lease:
         cache.budget_bytes = 0
-        assert borrowed.blocks
+        assert lease.entry.blocks
     assert cache.held_bytes == 0
 
 

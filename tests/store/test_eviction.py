@@ -7,6 +7,7 @@ import torch
 from support.files import differences, module_for, weights, write
 
 from warmload import WarmCache, load_into
+from warmload.formats.weight_file import WeightFile
 from warmload.system.identity import FileIdentity
 from warmload.transfer.spans import SPAN_BYTES
 
@@ -66,7 +67,7 @@ def test_a_pinned_model_does_not_give_way_to_one_that_is_in_use(paths):
     cache = WarmCache(2 * SIZE)
     cache.pinned = frozenset(paths[:1])
     hits(cache, paths, [0, 1])
-    with cache.borrowing(FileIdentity.of(paths[1]), {"w0": torch.float16}):
+    with cache.lease(WeightFile.read(FileIdentity.of(paths[1])), {"w0": torch.float16}):
         cache.budget_bytes = SIZE
     assert warm(cache) == {0}
 

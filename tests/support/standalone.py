@@ -20,7 +20,7 @@ _LIB = Path(__file__).parents[2] / "lib"
 def standalone(folder, *, budget=10**8, dtype=None, state=None):
     with tempfile.TemporaryDirectory() as scratch:
         host = StandaloneHost(folder, torch.device("cpu"), dtype, state or Path(scratch))
-        host.service.chosen_budget_bytes = budget
+        host.service.store.chosen_budget_bytes = budget
         host.manager.start()
         try:
             host.manager.catalog.wait_until_known(60)

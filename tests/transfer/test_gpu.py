@@ -6,6 +6,7 @@ from support.files import FLOATS, differences, module_for, noise, weights, write
 
 from warmload import WarmCache, load_file, load_into
 from warmload.common.units import MIB
+from warmload.formats.weight_file import WeightFile
 from warmload.system.identity import FileIdentity
 from warmload.transfer import cuda
 from warmload.transfer.devices import default_device, upload_method
@@ -65,7 +66,8 @@ def test_the_cache_is_pinned_serves_the_gpu_and_is_unpinned_on_eviction(tmp_path
             module = module_for(tensors, dtype, "cuda")
             load_into(module, path, cache=cache)
             assert differences(module, tensors, dtype) == []
-        with cache.borrowing(FileIdentity.of(path), {}) as entry:
+        with cache.lease(WeightFile.read(FileIdentity.of(path)), {}) as lease:
+            entry = lease.entry
             assert all(block.is_pinned() for block in entry.blocks)
             views = [block.detach() for block in entry.blocks]
         cache.clear()

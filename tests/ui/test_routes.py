@@ -74,7 +74,7 @@ def test_preload_switch_and_evict(api):
     api.host.switch(A)
     assert api.column("state") == {A: "active", C: "cold", B: "warm"}
     assert [api.post("evict", name).json()["state"] for name in (A, B)] == ["active", "cold"]
-    assert api.host.service.cache.held_bytes == 0
+    assert api.host.service.store.held_bytes == 0
 
     cold, warm = api.client.get("loads").json()
     assert (warm["checkpoint"], warm["source"], warm["bytes_read"], warm["error"]) == (B, "ram", 0, None)
@@ -103,7 +103,7 @@ def test_pins_are_warmed_after_a_restart_a_rename_and_a_replacement(models):
         api.wait_for(renamed.name, "warm")
         os.replace(write(models / "new", {"w": noise(100)}), renamed)
         wait_until(lambda: api.column("ram_bytes")[renamed.name] == 200)
-        assert (api.host.manager.pins.names, api.host.service.cache.held_bytes) == ((renamed.name,), 200)
+        assert (api.host.manager.pins.names, api.host.service.store.held_bytes) == ((renamed.name,), 200)
 
 
 def test_a_pin_gives_way_when_ram_is_short_and_comes_back(models, monkeypatch):
@@ -111,11 +111,11 @@ def test_a_pin_gives_way_when_ram_is_short_and_comes_back(models, monkeypatch):
     with serve(models) as api:
         api.post("pin", A)
         api.wait_for(A, "warm")
-        api.host.service.chosen_budget_bytes = SIZE // 2
-        api.host.service.refresh_budget()
+        api.host.service.store.chosen_budget_bytes = SIZE // 2
+        api.host.service.store.refresh_budget()
         assert api.column("state")[A] == "cold"
         assert "The pinned models need 5 MB" in api.client.get("panel").text
-        api.host.service.chosen_budget_bytes = SIZE
+        api.host.service.store.chosen_budget_bytes = SIZE
         api.wait_for(A, "warm")
 
 
@@ -159,7 +159,7 @@ def test_anything_but_a_listed_name_is_refused(api, models, action):
     assert {api.client.post(action, content=body, headers=json_type).status_code for body in bodies} == {422}
     assert api.client.post(action, content=b" " * 10**6, headers=json_type).status_code == 413
     assert api.client.post(action, data={"checkpoint": A}).status_code == 415
-    assert (api.host.service.cache.held_bytes, api.host.manager.pins.names) == (0, ())
+    assert (api.host.service.store.held_bytes, api.host.manager.pins.names) == (0, ())
 
 
 def test_the_panels_own_routes_check_their_input(api):
@@ -305,7 +305,7 @@ def test_a_merge_waits_for_a_load_and_can_be_cancelled(models):
     name = "save/model.safetensors.index.json"
     with serve(models) as api:
         optimiser, before = api.host.manager.optimiser, sorted(models.iterdir())
-        with api.host.service.prefetcher.held():
+        with api.host.service.scheduler.foreground():
             api.post("panel/convert", name)
             assert "is being written" in api.post("panel/convert", name).json()["detail"]
             api.client.post("panel/cancel-conversion", json={"cancel": True})

@@ -11,7 +11,7 @@ import torch
 
 from ..common.state import STATE_FOLDER
 from ..common.units import format_bytes
-from ..formats.foreign import is_gguf, is_safetensors
+from ..formats.foreign import is_safetensors
 from ..manager.catalog.facts import KnownFacts
 from ..manager.catalog.folder import largest_file, scan_folder
 from ..manager.report import anonymous, machine_facts, markdown
@@ -79,7 +79,7 @@ def _find_model(folder: Path | None, state: Path | None) -> Path | None:
     folder = folder or next((each / _MODELS for each in _surroundings() if (each / _MODELS).is_dir()), None)
     if folder is None:
         return None
-    scan = scan_folder(folder, lambda name: is_safetensors(name) or is_gguf(name) or name.lower().endswith(".ckpt"))
+    scan = scan_folder(folder, lambda name: is_safetensors(name) or name.lower().endswith((".gguf", ".ckpt")))
     if "" in scan.problems:
         raise CommandError(f"{folder}: {scan.problems['']}")
     return largest_file(scan.files.values())

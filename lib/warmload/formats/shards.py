@@ -41,10 +41,6 @@ def find_model(path: PathLike) -> FileIdentity:
     return file.with_shards([FileIdentity.of(path.parent / name) for name in names])
 
 
-def is_parsed_by_us(file_name: str) -> bool:
-    return is_safetensors(file_name) or is_index(file_name.rpartition("/")[2])
-
-
 def choose_model(folder_name: str, file_names: Collection[str]) -> str:
     """The file that stands for a folder. Saving a model anew leaves its other form behind, so neither is preferred."""
     indexes = [name for name in file_names if is_index(name)]

@@ -12,7 +12,8 @@ from huggingface_hub import HfApi, ModelInfo, constants
 
 from ..common.errors import CheckpointError
 from ..formats.index import RANK_FILE, is_index, shards_in
-from ..formats.shards import USUAL_NAMES, choose_model, is_parsed_by_us
+from ..formats.shards import USUAL_NAMES, choose_model
+from ..formats.weight_file import format_for
 from ..system.identity import FileIdentity
 from .cache import HubCache, is_commit
 from .download import Download
@@ -41,7 +42,7 @@ def fetch(name: HubName) -> Path:
 def fetch_for_merging(name: HubName) -> Path:
     """Like `fetch`, but a folder of per-rank slices, or one of them, gives them all."""
     is_rank_file = RANK_FILE.fullmatch(posixpath.basename(name.path)) is not None
-    if not is_rank_file and (name.path.lower().endswith(_OTHER_FORMATS) or is_parsed_by_us(name.path)):
+    if not is_rank_file and (name.path.lower().endswith(_OTHER_FORMATS) or format_for(name.path).is_streamed):
         return fetch(name)
     cache = HubCache(name.repo)
     folder = replace(name, path=posixpath.dirname(name.path)) if is_rank_file else name
@@ -86,7 +87,7 @@ def _locked_for_download(cache: HubCache, name: HubName) -> Iterator[Callable[[]
 def _cached(cache: HubCache, name: HubName) -> Path | None:
     for commit in cache.commits_of(name.revision):
         candidates = [name.path]
-        if not is_parsed_by_us(name.path):
+        if not format_for(name.path).is_streamed:
             candidates = [posixpath.join(name.path, usual) for usual in USUAL_NAMES]
             with suppress(CheckpointError):  # The listing may be unknown, or older than the folder.
                 candidates = [_choose(name, cache.listing(commit))]
@@ -98,7 +99,7 @@ def _cached(cache: HubCache, name: HubName) -> Path | None:
 
 def _download(cache: HubCache, name: HubName) -> Path:
     commit = None
-    if not is_parsed_by_us(name.path):
+    if not format_for(name.path).is_streamed:
         commit, listing = _list(cache, name)
         name = replace(name, path=_choose(name, listing))
     if commit is None or not cache.path_of(commit, name.path).is_file():

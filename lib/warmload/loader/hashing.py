@@ -2,14 +2,13 @@
 
 import hashlib
 import threading
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
 from torch import Tensor
 
-from ..common.errors import CheckpointError, explaining_os_errors
+from ..common.errors import CheckpointError, ReadStoppedError, explaining_os_errors
 from ..common.units import MIB
 from ..formats.holes import ZeroScanner
 from ..formats.integrity import require_no_holes
@@ -19,33 +18,28 @@ from ..system.raw import as_memoryview
 from ..system.stalls import if_responsive, unless_stalled
 from ..timing.activity import Activity
 from ..transfer.spans import SPAN_BYTES, Span
+from .scheduler import DiskScheduler, Job, Priority
 
 MAX_BACKLOG_BYTES = 96 * MIB
 _SECONDS_TO_STOP = 2  # It may be waiting for a lost mount.
 
 
-class HashJob:
+class HashJob(Job):
     """Hashes beside a load without ever slowing it.
 
     SHA-256 needs every byte in order. Where the load skips a range or outruns the hash, the job
-    stops taking bytes, and after `finish` reads the rest itself, only while `may_read` is set
-    and `must_wait` says no.
+    stops taking bytes, and after `finish` reads the rest itself, in its turn.
     """
 
     def __init__(
-        self,
-        file: FileIdentity,
-        may_read: threading.Event,
-        on_done: Callable[["HashJob"], None] = lambda job: None,
-        must_wait: Callable[[], bool] = lambda: False,
+        self, scheduler: DiskScheduler, file: FileIdentity, on_done: Callable[["HashJob"], None] = lambda job: None
     ) -> None:
+        super().__init__(scheduler, Priority.HASH, file.path)
         self.file = file
         self.hashing = Activity("SHA-256")
-        self.sha256: str | None = None
+        self.sha256: str | None = None  # It stays None if the file has changed, is broken or cannot be read.
         self.bytes_reread = 0
-        self._may_read = may_read
         self._on_done = on_done
-        self._must_wait = must_wait
         self._digest = hashlib.sha256()
         self._changed = threading.Condition()
         self._backlog: dict[int, bytes] = {}
@@ -53,9 +47,7 @@ class HashJob:
         self._position = 0
         self._accept_below = file.size
         self._load_finished = False
-        self._cancelled = False
-        self._thread = threading.Thread(target=self._run, name="warmload-hash", daemon=True)
-        self._thread.start()
+        scheduler.start(self)
 
     def expect(self, spans: Sequence[Span]) -> None:
         """Told the load's plan, so that nothing beyond its first gap is held in vain."""
@@ -91,57 +83,49 @@ class HashJob:
             self._changed.notify()
 
     def cancel(self) -> None:
-        self._cancelled = True
+        super().cancel()
         self.finish()
-        self._thread.join(_SECONDS_TO_STOP)
+        self.wait(_SECONDS_TO_STOP)
 
-    def wait(self, timeout: float | None = None) -> bool:
-        """True once the job has ended. `sha256` stays None if the file changed, is broken or is unreadable."""
-        self._thread.join(timeout)
-        return not self._thread.is_alive()
-
-    def _run(self) -> None:
+    def run(self) -> None:
         try:
             while (data := self._next_offered()) is not None:
                 with self.hashing.working(len(data)):
                     self._digest.update(data)
             self._backlog.clear()
             self._hash_the_rest()
-            if not self._cancelled:
+            if not self.is_cancelled:
                 self.file.require_unchanged()
                 self.sha256 = self._digest.hexdigest()
-        except (CheckpointError, MemoryError):
+        except (CheckpointError, MemoryError, ReadStoppedError):
             self.sha256 = None
-        if not self._cancelled:
+        if not self.is_cancelled:
             self._on_done(self)
 
     def _next_offered(self) -> bytes | None:
         with self._changed:
             self._changed.wait_for(lambda: self._position in self._backlog or self._load_finished)
-            data = None if self._cancelled else self._backlog.pop(self._position, None)
+            data = None if self.is_cancelled else self._backlog.pop(self._position, None)
             if data is not None:
                 self._position += len(data)
                 self._backlog_bytes -= len(data)
             return data
 
     def _hash_the_rest(self) -> None:
-        if self._position == self.file.size or self._cancelled:
+        if self._position == self.file.size:
             return
+        self.wait_for_turn()
         buffer = memoryview(bytearray(SPAN_BYTES))
         path, zeros = self.file.path, ZeroScanner()
         with explaining_os_errors(path), ExitStack() as stack:
+            stack.callback(self.end_turn)
             file = unless_stalled(path, lambda: open_for_reading(path))
             stack.callback(if_responsive, file.close)
-            position = self._position
-            while position < self.file.size and not self._cancelled:
-                if self._must_wait():
-                    time.sleep(0.05)
-                elif self._may_read.wait(0.1):
-                    chunk = buffer[: self.file.size - position]
-                    unless_stalled(path, partial(read_at, file, path, position, chunk))
-                    zeros.scan(position, chunk)
-                    self._digest.update(chunk)
-                    self.bytes_reread += len(chunk)
-                    position += len(chunk)
-        if not self._cancelled:  # Of a file that the web UI maps by itself, these are the only bytes that we see.
-            require_no_holes(self.file, zeros)
+            for position in range(self._position, self.file.size, len(buffer)):
+                self.wait_for_turn()
+                chunk = buffer[: self.file.size - position]
+                unless_stalled(path, partial(read_at, file, path, position, chunk))
+                zeros.scan(position, chunk)
+                self._digest.update(chunk)
+                self.bytes_reread += len(chunk)
+        require_no_holes(self.file, zeros)  # Of a file that the web UI maps by itself, we see no other bytes.

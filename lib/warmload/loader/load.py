@@ -1,178 +1,207 @@
-"""One load, from top to bottom: header, cache, supply, transfer."""
+"""One file's load: it takes stock of the RAM cache and the staged copy, makes a plan, runs it and records it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
 
 from torch import Tensor
 
 from ..common.errors import CheckpointError, changed_while_reading
 from ..common.units import format_bytes
-from ..store.entry import Entry, Wanted, as_stored, layout_for
+from ..formats.contents import EMA_PREFIX
+from ..formats.integrity import require_no_holes_in_tensors, require_no_known_damage
+from ..formats.weight_file import PICKLE, SAFETENSORS, Format, WeightFile
+from ..store.entry import Entry
 from ..store.eviction import Claim
-from ..store.ram import WarmCache
+from ..store.layout import Dtypes, as_stored
+from ..store.ram import Lease, RamStore
+from ..store.staged.copy import Copy
 from ..system.identity import FileIdentity
 from ..system.memory import measure_memory
+from ..system.stalls import StalledError
+from ..timing.activity import Activity
 from ..timing.recorder import Recorder
-from ..timing.report import COPY
+from ..timing.report import READ
 from ..transfer.devices import known_upload_methods, make_writer
-from ..transfer.pinning import pinning_meanwhile
-from ..transfer.stream import Stream
+from ..transfer.spans import header_for
 from ..transfer.transfer import Destinations, Transfer
-from .reading import run_stream
+from .hashing import HashJob
+from .plan import Inventory, LoadPlan, Origin, plan_load, plan_page_cache_read
+from .recording import record_failure, record_run, surplus_bytes
+from .run import Resources, StepResult, run
+from .stage_job import StageJob
 from .staging import Staging
-from .supply import Reader, Supply
-from .witness import surplus_bytes
 
-_PINNED_SHARE_OF_RAM = 1 / 4  # Pinned pages cannot be swapped, and the web UI may pin some too.
+Unpacker = Callable[[], dict[str, Tensor]]  # A web UI's own reader for a pickle.
+
 _NEARLY_ALL = 0.99  # Files of one architecture differ in small tensors, such as the noise schedule.
 
 
 class Load:
-    """Creating one checks the header and touches nothing. `fill` then writes the weights."""
+    """Creating one checks the header and touches nothing. `fill` then writes the weights.
+
+    A pickle comes with an `unpacker`, which is called only if neither the RAM cache nor a staged copy serves.
+    """
 
     def __init__(
         self,
-        file: FileIdentity,
+        identity: FileIdentity,
         recorder: Recorder,
-        cache: WarmCache | None = None,
-        reader: Reader | None = None,
+        store: RamStore | None = None,
+        unpacker: Unpacker | None = None,
         staging: Staging | None = None,
+        file_format: Format = SAFETENSORS,
     ) -> None:
-        self.file = file
-        self.supply = Supply(file, recorder, cache.header_of(file) if cache else None, reader, staging)
-        self.header = self.supply.header
+        self.hash_job: HashJob | None = None  # It gets the bytes of the first pass over the original.
+        self.claim = Claim.ORDINARY
+        self._identity = identity
         self._recorder = recorder
-        self._cache = cache
-        self._may_evict = True
+        self._store = store
+        self._unpacker = unpacker
+        self._staging = staging
+        self._unpacked: dict[str, Tensor] = {}
+        self._unpacking = Activity("Read")  # Of the original, if that is where `_unpacked` came from.
+        self._has_fed_hash = False
         self._has_peeked = False
+        known = store.find(identity) if store else None
+        self.file = known or self._open(PICKLE if unpacker else file_format)
+        self.header = self.file.header
         recorder.mark("Check the header")
+
+    @property
+    def can_fill(self) -> bool:
+        return self.file.format.is_streamed or self._unpacker is not None
+
+    def is_warm(self, names: Collection[str]) -> bool:
+        """Whether the RAM cache has these tensors as they are stored. If so, they now count as recently used."""
+        with self._lease(as_stored(self.header, names)) as lease:
+            return lease.is_hit
 
     def fill(self, destinations: Destinations, keep: Collection[str] = ()) -> None:
         """Overwrites the destinations. After an error, some hold old values and some new.
 
-        The cache also gets the tensors named in `keep`, as they are stored, for loads that need others.
+        The RAM cache also gets the tensors named in `keep`, as they are stored, for loads that need others.
         """
-        transfer = self._start_transfer(destinations)
-        if self._cache is None:
-            self.supply.fill(destinations, self._wanted(destinations), transfer, None)
-        else:
-            self._fill_through(self._cache, destinations, transfer, keep)
-            self._cache.note_use(self.file)
-        if transfer.was_moved:
-            raise CheckpointError(
-                f"The model was moved while {self.file.path.name} was being written into it. Load it again."
-            )
-        if self._has_peeked and self._recorder.source != "ram":
-            self._require_very_same_file()
-        if self._recorder.evidence.read_bytes and not self._recorder.staged_bytes:
-            self._recorder.evidence.surplus_bytes += surplus_bytes(self.header, destinations)
-
-    def is_warm(self, names: Collection[str]) -> bool:
-        """Whether the cache has these tensors as they are stored. If so, they now count as recently used."""
-        if self._cache is None:
-            return False
-        with self._cache.borrowing(self.file, as_stored(self.header, names)) as entry:
-            return entry is not None
-
-    def warm_up(self, names: Collection[str], claim: Claim = Claim.ORDINARY, *, usual: Wanted | None = None) -> None:
-        """Reads tensors into our cache, and those that it has no room for into the system's, if they would stay.
-
-        They are kept as stored. With the `usual` dtypes of other loads, they are kept as the next will likely want.
-        """
-        if self._cache is None or self.is_warm(names):
-            return
-        wanted = as_stored(self.header, names) if usual is None else self._likely_wanted(names, usual)
-        with self._filling(self._cache, wanted, claim) as entry:
-            kept, inherited = (entry.layout, entry.inherited) if entry else ({}, frozenset())
-            missing = [name for name in wanted if name not in inherited]
-            room = measure_memory(entry.untouched_bytes if entry else 0).available
-            if sum(self.header.tensors[name].nbytes for name in missing) > room:
-                missing = [name for name in missing if name in kept]
-            nowhere = Transfer({}, make_writer)
-            self.supply.fill(missing, wanted, nowhere, entry, allow_direct=len(kept) == len(wanted))
-
-    def take_only_free_room(self) -> None:
-        self._may_evict = False
-
-    def peek(self, name: str) -> Tensor:
-        """A private copy of one tensor, which is no part of the load's record and changes no cache."""
-        stored, self._has_peeked = self.header.tensors[name], True
-        tensor = stored.empty()
-        transfer = Transfer({name: tensor}, make_writer)
-        if self._cache is not None:
-            with self._cache.borrowing(self.file, {name: stored.dtype}) as entry:
-                if entry is not None:
-                    _from_entry(entry, [name], transfer).run()
-                    return tensor
-        self.supply.peek(name, transfer)
-        return tensor
-
-    def _fill_through(
-        self, cache: WarmCache, destinations: Destinations, transfer: Transfer, keep: Collection[str]
-    ) -> None:
-        wanted = self._wanted(destinations)
-        with cache.borrowing(self.file, wanted) as entry:
-            if entry is not None:
-                self._recorder.source = "ram"
-                with _pinning(cache, entry, transfer):
-                    run_stream(
-                        self._recorder, "Copy weights from RAM", COPY, _from_entry(entry, destinations, transfer)
-                    )
-                return
-        wanted = {**wanted, **as_stored(self.header, keep)}
-        with self._filling(cache, wanted, Claim.ORDINARY) as entry, _pinning(cache, entry, transfer):
-            if entry is None:
-                self.supply.fill(destinations, wanted, transfer, None)
-                return
-            if in_ram := destinations.keys() & entry.inherited:
-                part = Transfer({name: destinations[name] for name in in_ram}, make_writer)
-                run_stream(self._recorder, "Copy the part that is in RAM", COPY, _from_entry(entry, in_ram, part))
-            rest = (destinations.keys() | entry.layout.keys()) - entry.inherited
-            self.supply.fill(rest, wanted, transfer, entry)
-
-    @contextmanager
-    def _filling(self, cache: WarmCache, wanted: Wanted, claim: Claim) -> Iterator[Entry | None]:
-        was_lost, evidence = cache.has_lost(self.file), self._recorder.evidence
-        with cache.filling(self.file, self.header, wanted, claim if self._may_evict else Claim.FREE_ROOM) as entry:
-            if was_lost or entry is None or not entry.is_whole:
-                layout = layout_for(self.header, wanted)
-                held = (entry.inherited if was_lost else entry.layout) if entry else ()
-                evidence.lacking_bytes = sum(tensor.nbytes for name, tensor in layout.items() if name not in held)
-                evidence.budget_bytes = cache.budget_bytes
-            if cache.is_suspended:
-                self._recorder.note("Memory ran out, so the cache was emptied and the load was tried again.")
-            elif entry is None or not entry.is_whole:
-                share = f"Only {entry.nbytes / entry.whole_bytes:.0%} is" if entry else "Not"
-                self._recorder.note(
-                    f"{share} kept in RAM: {self.file.path.name} does not fit the cache's budget of "
-                    f"{format_bytes(cache.budget_bytes)}, beside any models that are pinned or due sooner."
-                )
-            yield entry
-            if entry is not None and entry.inherited:
-                self._require_very_same_file()
-
-    def _require_very_same_file(self) -> None:
-        """Where some values came from an earlier read, which this one's samples do not vouch for."""
-        if any(FileIdentity.of(file.path) != file for file in self.file.files):
-            raise changed_while_reading(self.file.path)
-
-    def _wanted(self, destinations: Destinations) -> Wanted:
-        return {
+        recorder, transfer = self._recorder, self._prepare(destinations)
+        needed = {
             name: destination.dtype if isinstance(destination, Tensor) else self.header.tensors[name].dtype
             for name, destination in destinations.items()
         }
+        wanted = {**needed, **as_stored(self.header, keep)} if self._store and keep else needed
+        with self._lease(needed, wanted) as lease, lease.locking_pages(transfer.gpu):
+            self._load(needed, wanted, transfer, lease)
+        if self._store is not None:
+            self._store.note_use(self._identity)
+        if transfer.was_moved:
+            raise CheckpointError(
+                f"The model was moved while {self.file.name} was being written into it. Load it again."
+            )
+        if transfer.pinning_failed:
+            recorder.note("The system refused pinned memory, so the upload was slower than it could be.")
+        if self._has_peeked and recorder.source != "ram":
+            self._require_very_same_file()
+        if recorder.evidence.read_bytes and not recorder.staged_bytes:
+            recorder.evidence.surplus_bytes += surplus_bytes(self.header, destinations)
 
-    def _likely_wanted(self, names: Collection[str], usual: Wanted) -> Wanted:
-        def is_of_this_model(dtypes: Wanted) -> bool:
+    def prefetch(self, names: Collection[str], usual: Dtypes | None = None) -> None:
+        """Reads tensors into the RAM cache, and those that it has no room for into the page cache, if they would stay.
+
+        They are kept as stored. With the `usual` dtypes of other loads, they are kept as the next will likely want.
+        """
+        if self.is_warm(names):
+            return
+        if not self.can_fill:
+            if self._copy is None:
+                self.read_into_page_cache()
+            return
+        wanted = as_stored(self.header, names) if usual is None else self._likely_wanted(names, usual)
+        with self._lease(wanted, wanted) as lease:
+            if not lease.is_hit:
+                room = measure_memory(lease.entry.untouched_bytes if lease.entry else 0).available
+                self._load({}, wanted, Transfer({}, make_writer), lease, page_cache_room=room)
+
+    def read_into_page_cache(self, *, even_if_too_large: bool = False) -> bool:
+        """Reads the whole file in order, for a reader that maps it. False if it would not stay there."""
+        if not even_if_too_large and self._identity.size > measure_memory().available:
+            return False
+        self._run(plan_page_cache_read(needs_hash=self._needs_hash), Transfer({}, make_writer))
+        return True
+
+    def peek(self, name: str) -> Tensor:
+        """A private copy of one tensor, which is no part of the load's record and changes no cache."""
+        self._has_peeked, tensor = True, self.header.tensors[name].empty()
+        needed = as_stored(self.header, [name])
+        with self._lease(needed) as lease:
+            inventory = Inventory(cached=lease.cached)
+            self._plan_and_run(
+                needed, needed, inventory, Transfer({name: tensor}, make_writer), lease.entry, Recorder("")
+            )
+        return tensor
+
+    def unpack(self, names: Collection[str]) -> dict[str, Tensor]:
+        """Real tensors as stored, for a host that must see values first. `fill` then takes them from here."""
+        if not self._unpacked and self._unpacker is not None:
+            tensors = self._call_unpacker(self._unpacker)
+            if header_for(tensors).shapes != self.header.shapes:
+                self._discard_copy()
+                raise CheckpointError(f"The web UI now unpacks {self.file.name} differently. Load it again.")
+            self._unpacked = tensors
+        elif not self._unpacked:
+            tensors, needed = {name: self.header.tensors[name].empty() for name in names}, as_stored(self.header, names)
+            inventory = Inventory(needs_hash=self._needs_hash)
+            (result,) = self._plan_and_run(needed, needed, inventory, Transfer(tensors, make_writer))
+            if result.origin is Origin.FILE:
+                self._unpacking = result.reading
+            self._unpacked = tensors
+        return {name: self._unpacked[name] for name in names}
+
+    def forget_unpacked(self) -> None:
+        self._unpacked = {}
+
+    # Taking stock
+
+    @cached_property
+    def _copy(self) -> Copy | None:
+        return self._staging.find(self._identity) if self._staging else None
+
+    @property
+    def _needs_hash(self) -> bool:
+        return self.hash_job is not None and not self._has_fed_hash
+
+    def _open(self, file_format: Format) -> WeightFile:
+        require_no_known_damage(self._identity)
+        if self._copy is not None and not self._copy.source_header.trailing_bytes:  # Those need a look at the original.
+            return WeightFile(self._identity, file_format, self._copy.source_header)
+        if self._unpacker is None:
+            return WeightFile.read(self._identity, file_format)
+        self._unpacked = self._call_unpacker(self._unpacker)
+        return WeightFile(self._identity, file_format, header_for(self._unpacked))
+
+    def _call_unpacker(self, unpacker: Unpacker) -> dict[str, Tensor]:
+        size = self._identity.size
+        with self._unpacking.working(size):
+            tensors = unpacker()
+        self._identity.require_unchanged()
+        require_no_holes_in_tensors(self._identity, tensors)
+        self._recorder.bytes_read += size
+        self._recorder.mark("Read the file with the web UI's own reader", size, kind=READ)
+        return tensors
+
+    def _lease(self, needed: Dtypes, wanted: Dtypes | None = None) -> AbstractContextManager[Lease]:
+        return self._store.lease(self.file, needed, wanted, self.claim) if self._store else nullcontext(Lease())
+
+    def _likely_wanted(self, names: Collection[str], usual: Dtypes) -> Dtypes:
+        def is_of_this_model(dtypes: Dtypes) -> bool:
             sizes = {name: self.header.tensors[name].nbytes for name in names}
             return sum(sizes[name] for name in sizes.keys() & dtypes) >= _NEARLY_ALL * sum(sizes.values())
 
-        if (copy := self.supply.copy) is not None and is_of_this_model(copy.dtypes):
-            return copy.dtypes
+        if self._copy is not None and is_of_this_model(self._copy.dtypes):
+            return self._copy.dtypes
         known = usual if is_of_this_model(usual) else {}
         return {name: known.get(name, dtype) for name, dtype in as_stored(self.header, names).items()}
 
-    def _start_transfer(self, destinations: Destinations) -> Transfer:
+    def _prepare(self, destinations: Destinations) -> Transfer:
         recorder, transfer = self._recorder, Transfer(destinations, make_writer)
         for device, method in known_upload_methods().items():
             if method.failed_check and device in transfer.devices:
@@ -181,14 +210,130 @@ class Load:
         recorder.mark("Prepare the model's tensors")
         return transfer
 
+    # Planning and running
 
-def _from_entry(entry: Entry, names: Collection[str], transfer: Transfer) -> Stream:
-    if transfer.only_uploads and entry.is_pinned:  # The GPU reads it. More threads would contend for Python.
-        return Stream(entry, entry.plan(names, must_fit_buffers=False), transfer, max_readers=1)
-    return Stream(entry, entry.plan(names, must_fit_buffers=transfer.gpu is not None), transfer)
+    def _load(self, needed: Dtypes, wanted: Dtypes, transfer: Transfer, lease: Lease, page_cache_room: int = 0) -> None:
+        recorder = self._recorder
+        if lease.is_hit:
+            recorder.source = "ram"
+            self._run(plan_load(self.header, needed, wanted, Inventory(lease.cached)), transfer, lease.entry)
+            return
+        self._note_shortfall(lease)
+        recorder.source, recorder.evidence.staging_is_on = "disk", self._staging is not None
+        came_from_copy = bool(self._unpacked) and not self._unpacking.bytes
+        inventory = Inventory(
+            cached=lease.cached,
+            cache_room=lease.room,
+            page_cache_room=page_cache_room,
+            may_stage=self._staging is not None and not came_from_copy,
+            needs_hash=self._needs_hash,
+        )
+        origin = self._plan_and_run(needed, wanted, inventory, transfer, lease.entry)[-1].origin
+        self.forget_unpacked()
+        if origin is Origin.STAGED or (origin is Origin.UNPACKED and came_from_copy):
+            recorder.source = "staged"
+        if lease.cached:
+            self._require_very_same_file()
 
+    def _plan_and_run(
+        self,
+        needed: Dtypes,
+        wanted: Dtypes,
+        inventory: Inventory,
+        transfer: Transfer,
+        entry: Entry | None = None,
+        recorder: Recorder | None = None,
+    ) -> list[StepResult]:
+        """If the staged copy fails, a second plan does without it, and overwrites what it has left."""
+        is_cached = needed and needed.keys() <= set(inventory.cached) and not inventory.cache_room
+        copy = None if is_cached else self._copy
+        inventory = replace(inventory, unpacked=set(self._unpacked), staged=copy.dtypes if copy else {})
+        plan = plan_load(self.header, needed, wanted, inventory)
+        if plan.origin is not Origin.STAGED:
+            return self._run(plan, transfer, entry, recorder)
+        assert self._staging is not None
+        assert copy is not None
+        try:
+            results = self._run(plan, transfer, entry, recorder)
+        except StalledError:
+            self._copy = None
+            self._recorder.note("The staging folder did not answer, so the original was used.")
+        except CheckpointError:
+            self._discard_copy()
+        else:
+            self._staging.note_use(copy)
+            return results
+        if entry is not None and inventory.cache_room:
+            entry.begin_filling()
+        return self._plan_and_run(needed, wanted, inventory, transfer, entry, recorder)
 
-def _pinning(cache: WarmCache, entry: Entry | None, transfer: Transfer) -> AbstractContextManager[None]:
-    if entry is None or transfer.gpu is None or not cache.may_pin or entry.is_pinned:
-        return nullcontext()
-    return pinning_meanwhile(entry.blocks, transfer.gpu, int(measure_memory().total * _PINNED_SHARE_OF_RAM))
+    def _run(
+        self, plan: LoadPlan, transfer: Transfer, entry: Entry | None = None, recorder: Recorder | None = None
+    ) -> list[StepResult]:
+        recorder = recorder or self._recorder
+        if plan.origin is Origin.UNPACKED:
+            self.unpack(())
+        elif plan.origin is Origin.FILE:
+            self.forget_unpacked()
+        if plan.hashes:
+            self._has_fed_hash = True
+            skipped = () if plan.reads_whole_file else self.header.tensors.keys() - plan.steps[-1].names
+            ema = (self.header.tensors[name].nbytes for name in skipped if name.startswith(EMA_PREFIX))
+            recorder.evidence.ema_bytes = sum(ema)
+        with self._staging_meanwhile(plan) as stage_job:
+            resources = Resources(
+                file=self.file,
+                transfer=transfer,
+                entry=entry,
+                copy=self._copy if plan.origin is Origin.STAGED else None,
+                unpacked=self._unpacked,
+                hash_job=self.hash_job if plan.hashes else None,
+                stage_job=stage_job,
+                on_progress=recorder.advance,
+                before_each_read=recorder.before_each_read,
+            )
+            try:
+                results = run(plan, resources)
+            except BaseException:
+                record_failure(recorder, plan)
+                raise
+        record_run(recorder, results)
+        return results
+
+    @contextmanager
+    def _staging_meanwhile(self, plan: LoadPlan) -> Iterator[StageJob | None]:
+        staging = self._staging if plan.stages else None
+        job = staging.begin(self.file, plan.stages, self.hash_job, self._unpacking) if staging else None
+        try:
+            yield job
+        except BaseException:
+            if job is not None:
+                job.cancel()
+            raise
+        if job is not None:
+            job.finish()
+
+    def _discard_copy(self) -> None:
+        if self._staging is not None and self._copy is not None:
+            self._recorder.note(self._staging.discard(self._copy.file, self._identity))
+            self._copy = None
+
+    def _note_shortfall(self, lease: Lease) -> None:
+        if self._store is None:
+            return
+        recorder, entry, budget = self._recorder, lease.entry, self._store.budget_bytes
+        if lease.lacking_bytes:
+            recorder.evidence.lacking_bytes, recorder.evidence.budget_bytes = lease.lacking_bytes, budget
+        if self._store.is_suspended:
+            recorder.note("Memory ran out, so the cache was emptied and the load was tried again.")
+        elif entry is None or not entry.is_whole:
+            share = f"Only {entry.nbytes / entry.whole_bytes:.0%} is" if entry else "Not"
+            recorder.note(
+                f"{share} kept in RAM: {self.file.name} does not fit the cache's budget of "
+                f"{format_bytes(budget)}, beside any models that are pinned or due sooner."
+            )
+
+    def _require_very_same_file(self) -> None:
+        """Where some values came from an earlier read, which this one's samples do not vouch for."""
+        if any(FileIdentity.of(file.path) != file for file in self._identity.files):
+            raise changed_while_reading(self._identity.path)

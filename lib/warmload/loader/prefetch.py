@@ -1,12 +1,10 @@
-"""Reading checkpoints in the background: one at a time, and only while nothing else needs the disk."""
+"""Reading files before they are loaded, and handing such a read over to the load that wants it."""
 
-import threading
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from enum import Enum
 from pathlib import Path
+from time import monotonic
 from typing import NamedTuple
 
 from ..common.console import logger
@@ -16,201 +14,150 @@ from ..system.memory import measure_memory
 from ..timing.log import explain
 from ..timing.recorder import Recorder
 from ..timing.report import READ, READ_ORIGINAL, READ_STAGED
+from .scheduler import DiskScheduler, Job, Priority
 
-_POLL_SECONDS = 0.05
+_PROGRESS_SECONDS = 0.05
 _MEMORY_CHECK_SECONDS = 0.2
 _LEAST_AVAILABLE_BYTES = 512 * MIB
 _SECONDS_TO_STOP = 2  # A read that hangs on a lost mount must not hold up a load from another drive.
 _REMEMBERED_JOBS = 8
+_BEGAN = {  # Each completes "Reading began ...".
+    Priority.FORESEEN: "while an earlier image was sampled",
+    Priority.SELECTED: "on selection",
+    Priority.PRELOAD: "on Preload",
+    Priority.PIN: "because it is pinned",
+}
 
-
-class Purpose(Enum):
-    """The most urgent first. Each value completes "Reading began ..."."""
-
-    FORESEEN = "while an earlier image was sampled"
-    SELECTED = "on selection"
-    PRELOAD = "on Preload"
-    PIN = "because it is pinned"
-
-    @property
-    def rank(self) -> int:
-        return list(Purpose).index(self)
+Read = Callable[[Recorder], None]
 
 
 class Failure(NamedTuple):
+    """Why a prefetch has failed."""
+
     text: str
     is_lack_of_ram: bool
 
 
-class Job:
-    def __init__(self, name: str, paths: Sequence[Path], purpose: Purpose, read: Callable[[Recorder], None]) -> None:
+class PrefetchJob(Job):
+    """A read of a checkpoint, and perhaps its modules. One that is set aside keeps what it has, and goes on later."""
+
+    RESTARTS = True
+
+    def __init__(self, owner: "Prefetcher", name: str, paths: Sequence[Path], priority: Priority, read: Read) -> None:
+        super().__init__(owner.scheduler, priority, paths[0])
+        self.is_queued = True
         self.name = name
         self.paths = list(paths)
-        self.purpose = purpose
-        self.read = read
         self.recorder = Recorder(name)
-        self.is_cancelled = False
-        self.is_set_aside = False  # It goes back into the queue, and what it has read is kept.
-        self.is_awaited = False  # By a load, which keeps the selection that it began with.
-        self.has_ended = threading.Event()
+        self._owner = owner
+        self._read = read
+        self._memory_checked_at = 0.0
+
+    def run(self) -> None:
+        while not self.is_cancelled:
+            try:
+                self.wait_for_turn()
+                self.recorder = Recorder(self.name, before_each_read=self._before_each_read)
+                self._read(self.recorder)
+            except ReadStoppedError:
+                self.recorder = Recorder(self.name)
+                self.end_turn(stays_queued=True)
+            except Exception as error:
+                self._owner.note_failure(self, error)
+                return
+            else:
+                self._owner.note_success(self)
+                return
 
     def bytes_so_far(self) -> int:
         progress = self.recorder.progress
         return self.recorder.bytes_read + (progress.done_bytes if progress else 0)
 
+    def _before_each_read(self) -> None:
+        with self.recorder.waiting.working():
+            self.wait_for_turn()
+        if monotonic() - self._memory_checked_at >= _MEMORY_CHECK_SECONDS:
+            self._memory_checked_at = monotonic()
+            if measure_memory().available < _LEAST_AVAILABLE_BYTES:
+                raise MemoryError("reading ahead stopped before the system would swap")
+
 
 class Prefetcher:
-    """It never touches a model. The load that follows meets any error again, and reports it."""
+    """The prefetch jobs and their outcomes. None touches a model: the load meets any error again, and reports it."""
 
-    def __init__(self) -> None:
-        self.host_may_read: Callable[[], bool] = lambda: False
-        self.running: Job | None = None
+    def __init__(self, scheduler: DiskScheduler) -> None:
+        self.scheduler = scheduler
         self.failures: dict[Path, Failure] = {}
-        self._lock = threading.Lock()
-        self._queue: list[Job] = []
-        self._finished: dict[Path, Job] = {}
-        self._has_worker = False
-        self._holds = 0
-        self._memory_checked_at = 0.0
+        self._finished: dict[Path, PrefetchJob] = {}  # Guarded by the scheduler's lock.
 
     @property
-    def must_wait(self) -> bool:
-        return bool(self._holds) or self.host_may_read()
+    def running(self) -> PrefetchJob | None:
+        return next((job for job in self.scheduler.jobs(PrefetchJob) if job.has_turn), None)
 
-    def jobs(self) -> list[Job]:
-        """The running one, then those that wait."""
-        with self._lock:
-            return self._jobs()
+    def jobs(self) -> list[PrefetchJob]:
+        """Those that read, then those that wait."""
+        jobs = [job for job in self.scheduler.jobs(PrefetchJob) if not job.is_cancelled]
+        return sorted(jobs, key=lambda job: not job.has_turn)
 
-    def add(self, job: Job) -> None:
-        with self._lock:
-            if any((other.paths, other.purpose) == (job.paths, job.purpose) for other in self._jobs()):
-                return
-            self.failures.pop(job.paths[0], None)
-            self._queue.append(job)
-            if not self._has_worker:
-                threading.Thread(target=self._work, name="warmload-prefetch", daemon=True).start()
-                self._has_worker = True
+    def add(self, name: str, paths: Sequence[Path], priority: Priority, read: Read) -> None:
+        """The checkpoint is the first of the paths."""
+        with self.scheduler.changing():
+            if not any((job.paths, job.priority) == (list(paths), priority) for job in self.jobs()):
+                self.failures.pop(paths[0], None)
+                self.scheduler.start(PrefetchJob(self, name, paths, priority, read))
 
-    def cancel(self, unwanted: Callable[[Job], bool] = lambda job: True) -> None:
-        with self._lock:
-            self._queue = [job for job in self._queue if not unwanted(job)]
-            self._finished = {path: job for path, job in self._finished.items() if not unwanted(job)}
-            if self.running is not None and not self.running.is_awaited and unwanted(self.running):
-                self.running.is_cancelled = True
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        with self._lock:
-            self._holds += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._holds -= 1
+    def cancel(self, is_unwanted: Callable[[PrefetchJob], bool] = lambda job: True) -> None:
+        with self.scheduler.changing():
+            self._finished = {path: job for path, job in self._finished.items() if not is_unwanted(job)}
+            for job in self.jobs():
+                if is_unwanted(job) and not job.is_awaited:
+                    job.cancel()
 
     @contextmanager
     def handing_over(self, paths: Sequence[Path], recorder: Recorder) -> Iterator[None]:
         """Around a load, which first waits for a read of its own files, and sets any other aside."""
-        with self.held():
+        with self.scheduler.foreground():
             awaited_bytes = self._take_over(paths, recorder)
-            with self._lock:
+            with self.scheduler.changing():
                 job = self._finished.pop(paths[0], None)
                 self.failures.pop(paths[0], None)
-            if job is not None and (awaited_bytes or job.purpose is Purpose.SELECTED):
+            if job is not None and (awaited_bytes or job.priority is Priority.SELECTED):
                 recorder.evidence = replace(job.recorder.evidence)
             try:
                 yield
             finally:
                 _credit(job, awaited_bytes, recorder)
 
-    def _jobs(self) -> list[Job]:
-        return [job for job in (self.running, *self._queue) if job is not None and not job.is_cancelled]
+    def note_success(self, job: PrefetchJob) -> None:
+        if job.recorder.bytes_read:
+            with self.scheduler.changing():
+                self._finished = dict([*self._finished.items(), (job.path, job)][-_REMEMBERED_JOBS:])
+
+    def note_failure(self, job: PrefetchJob, error: Exception) -> None:
+        self.failures[job.path] = Failure(explain(error), is_out_of_memory(error))
+        if not isinstance(error, CheckpointError) and not is_out_of_memory(error):
+            logger.warning("%s could not be read ahead. %s", job.name, explain(error))
 
     def _take_over(self, paths: Sequence[Path], recorder: Recorder) -> int:
         """Returns the bytes that the load waited for."""
-        with self._lock:
-            self._queue = [job for job in self._queue if not _is_outdated_by(paths, job)]
-            if (running := self.running) is not None:
-                running.is_awaited = not (running.is_cancelled or running.is_set_aside) and _reads(running, paths)
-                running.is_set_aside = not running.is_awaited
-                running.is_cancelled |= running.is_set_aside and _is_outdated_by(paths, running)
-        if running is not None and running.is_awaited:
-            return _wait_as_part_of_load(running, recorder)
-        if running is not None:
-            running.has_ended.wait(_SECONDS_TO_STOP)
-        return 0
-
-    def _work(self) -> None:
-        while (job := self._next_job()) is not None:
-            is_unfinished = False
-            try:
-                job.read(job.recorder)
-            except ReadStoppedError:
-                is_unfinished = True
-            except Exception as error:
-                self.failures[job.paths[0]] = Failure(explain(error), is_out_of_memory(error))
-                if not isinstance(error, CheckpointError) and not is_out_of_memory(error):
-                    logger.warning("%s could not be read ahead. %s", job.name, explain(error))
-            with self._lock:
-                self.running = None
-                if is_unfinished and not job.is_cancelled:
-                    self._queue.insert(0, Job(job.name, job.paths, job.purpose, job.read))
-                elif not is_unfinished and job.recorder.bytes_read and job.paths[0] not in self.failures:
-                    self._finished = dict([*self._finished.items(), (job.paths[0], job)][-_REMEMBERED_JOBS:])
-            job.has_ended.set()
-
-    def _next_job(self) -> Job | None:
-        while True:
-            with self._lock:
-                if not self._queue:
-                    self._has_worker = False
-                    return None
-                if not self.must_wait:
-                    job = min(self._queue, key=lambda job: job.purpose.rank)
-                    self._queue.remove(job)
-                    job.recorder = Recorder(job.name, before_each_read=self._wait_for_turn)
-                    self.running = job
-                    return job
-            time.sleep(_POLL_SECONDS)
-
-    def _wait_for_turn(self) -> None:
-        job = self.running
-        assert job is not None
-        while not job.is_awaited:
-            if job.is_cancelled or job.is_set_aside:
-                raise ReadStoppedError
-            if not self.must_wait:
-                if self._is_outranked(job):
-                    raise ReadStoppedError
-                break
-            with job.recorder.waiting.working():
-                time.sleep(_POLL_SECONDS)
-        if time.monotonic() - self._memory_checked_at >= _MEMORY_CHECK_SECONDS:
-            self._memory_checked_at = time.monotonic()
-            if measure_memory().available < _LEAST_AVAILABLE_BYTES:
-                raise MemoryError("reading ahead stopped before the system would swap")
-
-    def _is_outranked(self, job: Job) -> bool:
-        with self._lock:
-            job.is_set_aside |= not job.is_awaited and any(
-                other.purpose.rank < job.purpose.rank and other.paths[0] != job.paths[0] for other in self._queue
-            )
-            return job.is_set_aside
+        with self.scheduler.changing():
+            jobs = self.scheduler.jobs(PrefetchJob)
+            for job in jobs:
+                is_ours = set(job.paths) <= set(paths)
+                if is_ours and job.has_turn and not (job.is_cancelled or job.must_stop):
+                    job.hurry()
+                elif job.priority is Priority.SELECTED or (is_ours and job.priority is Priority.FORESEEN):
+                    job.cancel()
+                elif job.has_turn:
+                    job.must_stop = True
+        self.scheduler.wait_until(lambda: all(job.is_awaited or not job.has_turn for job in jobs), _SECONDS_TO_STOP)
+        return sum(_wait_as_part_of_load(job, recorder) for job in jobs if job.is_awaited)
 
 
-def _reads(job: Job, paths: Collection[Path]) -> bool:
-    return set(job.paths) <= set(paths)
-
-
-def _is_outdated_by(paths: Sequence[Path], job: Job) -> bool:
-    return job.purpose is Purpose.SELECTED or (job.purpose is Purpose.FORESEEN and _reads(job, paths))
-
-
-def _wait_as_part_of_load(job: Job, recorder: Recorder) -> int:
+def _wait_as_part_of_load(job: PrefetchJob, recorder: Recorder) -> int:
     """The load shows the progress as its own. Returns the bytes that it waited for."""
     before = job.bytes_so_far()
-    while not job.has_ended.wait(_POLL_SECONDS):
+    while not job.wait(_PROGRESS_SECONDS):
         if (progress := job.recorder.progress) is not None:
             recorder.show(progress)
     nbytes = max(0, job.recorder.bytes_read - before)
@@ -219,14 +166,14 @@ def _wait_as_part_of_load(job: Job, recorder: Recorder) -> int:
     return nbytes
 
 
-def _credit(job: Job | None, awaited_bytes: int, recorder: Recorder) -> None:
+def _credit(job: PrefetchJob | None, awaited_bytes: int, recorder: Recorder) -> None:
     """A read on selection is part of the switch. Any other that ended in time has made it a warm one."""
     nbytes = job.recorder.bytes_read if job else awaited_bytes
-    is_part_of_load = bool(awaited_bytes) or (job is not None and job.purpose is Purpose.SELECTED)
+    is_part_of_load = bool(awaited_bytes) or (job is not None and job.priority is Priority.SELECTED)
     was_of_use = is_part_of_load or recorder.bytes_read < nbytes  # It may have been evicted since.
     if job is not None and was_of_use and nbytes > awaited_bytes:
         recorder.note(
-            f"Reading began {job.purpose.value}: {format_bytes(nbytes)} took "
+            f"Reading began {_BEGAN[job.priority]}: {format_bytes(nbytes)} took "
             f"{format_seconds(job.recorder.evidence.read_seconds)}, and {1 - awaited_bytes / nbytes:.0%} was done "
             "before this load."
         )

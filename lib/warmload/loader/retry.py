@@ -8,13 +8,13 @@ from typing import TypeVar
 import torch
 
 from ..common.errors import is_out_of_memory
-from ..store.ram import WarmCache
+from ..store.ram import RamStore
 from ..transfer.buffers import free_idle_buffers
 
 Result = TypeVar("Result")
 
 
-def retrying_with_room(attempt: Callable[[], Result], cache: WarmCache | None) -> Result:
+def retrying_with_room(attempt: Callable[[], Result], cache: RamStore | None) -> Result:
     try:
         return attempt()
     except Exception as error:

@@ -1,27 +1,24 @@
 """Finding a checkpoint's copy, and deciding to make one."""
 
 import os
-import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from ..common.errors import CheckpointError
 from ..common.units import format_bytes
-from ..formats.header import Header, read_header
-from ..store.entry import Wanted
+from ..formats.header import read_header
+from ..formats.weight_file import WeightFile
+from ..store.layout import Dtypes
 from ..store.staged.copy import FORMAT_VERSION, Copy, Original, read_copy, version_of
 from ..store.staged.draft import Draft
 from ..store.staged.folder import Kept, NotStagedError, StagingFolder
 from ..store.staged.migration import migrated
-from ..system import drives
 from ..system.identity import FileIdentity, PathLike
 from ..system.stalls import is_drive_error
 from ..timing.activity import Activity
 from .hashing import HashJob
-from .stage_job import StageJob, Surroundings
-
-_SLOW_SPEED = 600e6  # Anything up to a SATA SSD.
+from .scheduler import DiskScheduler
+from .stage_job import StageJob
 
 
 class Staging:
@@ -31,30 +28,21 @@ class Staging:
     """
 
     def __init__(
-        self,
-        folder: PathLike,
-        limit_bytes: int,
-        *,
-        disk_is_needed: Callable[[], bool] = lambda: False,
-        host_name: str = "",
+        self, folder: PathLike, limit_bytes: int, *, scheduler: DiskScheduler | None = None, host_name: str = ""
     ) -> None:
-        """While `disk_is_needed`, nothing is read that a load has not read anyway."""
         if limit_bytes < 0:
             raise ValueError(f"The staging limit cannot be negative, but is {limit_bytes} bytes.")
         self.folder = StagingFolder(Path(folder).expanduser().absolute(), int(limit_bytes), host_name)
+        self.scheduler = scheduler or DiskScheduler()
         self.problem: str | None = None
         self.held_bytes = 0  # These two are as of the last `refresh`.
         self.versions: dict[Path, tuple[int, int]] = {}  # Of each source that has a copy.
-        self._disk_is_needed = disk_is_needed
         self._trimmed_to: int | None = None
         self._sources: dict[Kept, Original | None] = {}
-        self._jobs: tuple[StageJob, ...] = ()
-        self._lock = threading.Lock()
-        self._around = Surroundings(self.folder, self._is_worthwhile, self._must_wait, threading.Lock(), self._on_end)
 
     @property
     def being_written(self) -> list[Path]:
-        return [job.file.path for job in self._jobs if job.is_writing]
+        return [job.file.path for job in self._jobs() if job.is_writing]
 
     def describe(self) -> str:
         count = len(self.versions)
@@ -63,10 +51,10 @@ class Staging:
 
     def wait(self, timeout: float | None = None) -> bool:
         """For the copies that are being written. False if one is still unfinished after `timeout` seconds each."""
-        return all(job.wait(timeout) for job in self._jobs)
+        return all(job.wait(timeout) for job in self._jobs())
 
     def cancel(self) -> None:
-        for job in self._jobs:
+        for job in self._jobs():
             job.cancel()
 
     def refresh(self) -> None:
@@ -130,27 +118,18 @@ class Staging:
         self.problem = f"The staged copy of {source.path.name} was damaged or unreadable, so the original was used."
         return self.problem
 
-    def begin(self, source: FileIdentity, header: Header, wanted: Wanted, hash_job: HashJob | None) -> StageJob | None:
-        """A job for the load to start, unless one is under way."""
-        with self._lock:
-            earlier = [job for job in self._jobs if job.file.path == source.path]
-            if not wanted or any(job.file == source and not job.is_stopped for job in earlier):
+    def begin(self, file: WeightFile, dtypes: Dtypes, hash_job: HashJob | None, reading: Activity) -> StageJob | None:
+        """A job for the load to feed, unless one is under way."""
+        draft = Draft(file.identity, file.header, dtypes)
+        with self.scheduler.changing():
+            if any(job.file == file.identity and not job.is_cancelled for job in self._jobs()):
                 return None
-            job = StageJob(source, Draft(source, header, wanted), hash_job, self._around, earlier)
-            self._jobs += (job,)
+            job = StageJob(self.scheduler, self.folder, draft, hash_job, reading, self._on_end)
+            self.scheduler.start(job)
             return job
 
-    def _must_wait(self) -> bool:
-        return self._disk_is_needed() or not all(job.load_is_over for job in self._jobs)
-
-    def _is_worthwhile(self, source: FileIdentity, reading: Activity) -> bool:
-        """A slow drive's file may be in the page cache just now, so its kind counts as well as its speed."""
-        path = source.files[0].path
-        storage = drives.storage_of(path)
-        is_slow = storage.kind == drives.HARD_DISK or not storage.sends_events
-        if not is_slow and reading.bytes >= reading.seconds * _SLOW_SPEED:
-            return False
-        return not on_one_drive(path, self.folder.path)
+    def _jobs(self) -> list[StageJob]:
+        return [job for job in self.scheduler.jobs(StageJob) if job.folder is self.folder]
 
     def _on_end(self, job: StageJob, failure: Exception | None) -> None:
         if isinstance(failure, OSError):
@@ -162,14 +141,6 @@ class Staging:
         elif job.is_written:
             self.problem = None
             self.refresh()
-        with self._lock:
-            self._jobs = tuple(other for other in self._jobs if other is not job)
-
-
-def on_one_drive(source: Path, folder: Path) -> bool:
-    """A copy would then gain little, and writing it would halve a hard disk's pace."""
-    existing = next((path for path in (folder, *folder.parents) if os.path.exists(path)), folder)
-    return source.stat().st_dev == existing.stat().st_dev
 
 
 def _source_of(copy: Kept) -> Original | None:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ..common.errors import CheckpointError
 from ..formats.damage import KNOWN_DAMAGE
-from ..formats.foreign import is_gguf
-from ..loader.prefetch import Purpose
+from ..formats.weight_file import GGUF, format_for
+from ..loader.scheduler import Priority
 from ..system.speed import DiskSpeed, measure_disk
 from ..timing.history import History
 from ..transfer.devices import known_upload_methods
@@ -24,6 +24,8 @@ from .warming import Warming
 
 
 class Manager:
+    """The list of a host's checkpoints, and the actions of the tab and the routes on them."""
+
     def __init__(self, service: Service, host: Host, state_folder: Path) -> None:
         self.service = service
         self.host = host
@@ -34,16 +36,16 @@ class Manager:
         self._warming = Warming(service, host, self.catalog, self.pins)
         self._upkeep = Upkeep(service, host, self.catalog, self._warming)
         self.optimiser = Optimiser(service, host)
-        self.read_ahead = self._warming.read_ahead
+        self.prefetch = self._warming.prefetch
         self._one_action_at_a_time = threading.Lock()
         self._one_disk_test = threading.Lock()
         service.log.keep_in(self._history)
         self._damage_file = KNOWN_DAMAGE.keep_in(state_folder)
-        service.prefetcher.host_may_read = host.may_be_reading
+        service.scheduler.host_may_read = host.may_be_reading
 
     def start(self) -> None:
         """Returns at once. The folders are read, and the pinned models warmed, in the background."""
-        self.service.refresh_budget()
+        self.service.store.refresh_budget()
         self._upkeep.start()
 
     def stop(self) -> None:
@@ -72,17 +74,17 @@ class Manager:
         model = self.usable(name)
         with self._one_action_at_a_time:
             self._warming.require_room(model, "preloaded")
-            self.read_ahead(name, model.path, Purpose.PRELOAD)
+            self.prefetch(name, model.path, Priority.PRELOAD)
         return model
 
     def pin(self, name: str) -> Model:
         model = self.usable(name)
-        if is_gguf(name):
+        if format_for(name) is GGUF:
             raise RefusedError(f"{name} cannot be pinned: GGUF files are not kept in RAM.")
         with self._one_action_at_a_time:
             self._warming.require_room(model, "pinned")
             self._warming.change_pins(add=[name])
-            self.read_ahead(name, model.path, Purpose.PIN)
+            self.prefetch(name, model.path, Priority.PIN)
         return model
 
     def unpin(self, name: str) -> Model | None:
@@ -98,8 +100,8 @@ class Manager:
         with self._one_action_at_a_time:
             if name in self.pins.names:
                 raise RefusedError(f"{name} is pinned. Unpin it first.")
-            self.service.prefetcher.cancel(lambda job: job.paths[0] == model.path)
-            self.service.cache.evict(model.path)
+            self.service.prefetcher.cancel(lambda job: job.path == model.path)
+            self.service.store.evict(model.path)
         return model
 
     def usable(self, name: str) -> Model:
@@ -118,7 +120,7 @@ class Manager:
         largest = largest_file(m.found for m in self.catalog.models.values() if m.path.is_relative_to(folder))
         if largest is None:
             raise RefusedError("The folder has no model to read. The test writes nothing, so it needs one.")
-        with self._one_disk_test, self.service.prefetcher.held():
+        with self._one_disk_test, self.service.scheduler.foreground():
             try:
                 self.disk_speeds[folder] = measure_disk(largest, give_way)
             except CheckpointError as error:

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import threading
-import time
 from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -13,12 +11,14 @@ import torch
 from ..common.console import logger
 from ..common.errors import CheckpointError, ReadStoppedError
 from ..common.units import format_bytes
-from ..convert.companions import companion_in_the_way, draws_with_ema
+from ..convert.companions import FindVae, companion_in_the_way, draws_with_ema
 from ..convert.output import require_room_for
 from ..convert.plan import ConversionPlan, plan_conversion
 from ..convert.run import convert
 from ..convert.source import open_source
-from ..formats.shards import is_parsed_by_us, merged_stem
+from ..formats.shards import merged_stem
+from ..formats.weight_file import format_for
+from ..loader.scheduler import DiskScheduler, Job, Priority
 from ..timing.log import explain
 from ..timing.recorder import Recorder
 from .catalog.catalog import Model
@@ -29,7 +29,6 @@ from .service import Service
 MERGE, OPTIMISE = "merge", "optimise"
 
 _WORTH_SHARE = 0.01
-_POLL_SECONDS = 0.05
 
 
 class Offer(NamedTuple):
@@ -41,23 +40,55 @@ class Offer(NamedTuple):
 def conversion_for(model: Model) -> str | None:
     """What is worth offering, judged without reading the file."""
     facts = model.facts
-    if facts is None or model.is_incomplete or not is_parsed_by_us(model.name) or not facts.used_bytes:
+    if facts is None or model.is_incomplete or not format_for(model.name).is_streamed or not facts.used_bytes:
         return None
     if model.found.shards:
         return MERGE
     return OPTIMISE if any(word in facts.precision for word in ("fp32", "fp64", "EMA")) else None
 
 
+class ConvertJob(Job):
+    """Writes what was offered, in its turn."""
+
+    def __init__(self, scheduler: DiskScheduler, offer: Offer, find_vae: FindVae) -> None:
+        super().__init__(scheduler, Priority.CONVERT, offer.plan.source.file.path)
+        self.recorder = Recorder(offer.output.name)
+        self.outcome: tuple[str, bool] | None = None  # A sentence, and whether all went well.
+        self._offer = offer
+        self._find_vae = find_vae
+
+    def run(self) -> None:
+        plan, output, _ = self._offer
+        try:
+            written = convert(plan, output, self.recorder.advance, self._before_each_read, self._find_vae)
+            outcome = " ".join([f"{output.name} is written, {format_bytes(written.size)}.", *written.notes]), True
+        except ReadStoppedError:
+            outcome = f"Writing {output.name} was cancelled, and nothing of it is left.", True
+        except Exception as error:
+            outcome = f"{output.name} was not written. {explain(error)}", False
+        logger.log(logging.INFO if outcome[1] else logging.WARNING, "%s", outcome[0])
+        self.outcome = outcome
+
+    def _before_each_read(self) -> None:
+        with self.recorder.waiting.working():
+            self.wait_for_turn()
+
+
 class Optimiser:
-    """One conversion at a time, which waits while a load needs the disk."""
+    """Offers conversions, and runs one at a time."""
 
     def __init__(self, service: Service, host: Host) -> None:
-        self.running: Recorder | None = None
-        self.outcome: tuple[str, bool] | None = None  # Of the last one: a sentence, and whether all went well.
-        self._service = service
+        self._scheduler = service.scheduler
         self._host = host
-        self._lock = threading.Lock()
-        self._cancelled = threading.Event()
+        self._job: ConvertJob | None = None  # The latest.
+
+    @property
+    def running(self) -> Recorder | None:
+        return self._job.recorder if self._job and not self._job.outcome else None
+
+    @property
+    def outcome(self) -> tuple[str, bool] | None:
+        return self._job.outcome if self._job else None
 
     def offer(self, model: Model) -> Offer:
         if conversion_for(model) is None:
@@ -82,38 +113,16 @@ class Optimiser:
         return Offer(plan, output, " ".join([_describe(plan, output), *plan.notes]))
 
     def start(self, model: Model) -> None:
-        with self._lock:
-            if self.running is not None:
-                raise RefusedError(f"{self.running.checkpoint} is being written. Wait for it, or cancel it.")
-            offer = self.offer(model)
-            self._cancelled.clear()
-            self.running, self.outcome = Recorder(offer.output.name), None
-            threading.Thread(
-                target=self._run, args=(offer, self.running), name="warmload-optimise", daemon=True
-            ).start()
+        job = ConvertJob(self._scheduler, self.offer(model), self._host.namesake_vae)
+        with self._scheduler.changing():
+            if (running := self.running) is not None:
+                raise RefusedError(f"{running.checkpoint} is being written. Wait for it, or cancel it.")
+            self._scheduler.start(job)
+            self._job = job
 
     def cancel(self) -> None:
-        self._cancelled.set()
-
-    def _run(self, offer: Offer, recorder: Recorder) -> None:
-        def wait_for_turn() -> None:
-            while self._service.needs_disk() and not self._cancelled.is_set():
-                with recorder.waiting.working():
-                    time.sleep(_POLL_SECONDS)
-            if self._cancelled.is_set():
-                raise ReadStoppedError
-
-        name = offer.output.name
-        try:
-            written = convert(offer.plan, offer.output, recorder.advance, wait_for_turn, self._host.namesake_vae)
-            outcome = " ".join([f"{name} is written, {format_bytes(written.size)}.", *written.notes]), True
-        except ReadStoppedError:
-            outcome = f"Writing {name} was cancelled, and nothing of it is left.", True
-        except Exception as error:
-            outcome = f"{name} was not written. {explain(error)}", False
-        message, succeeded = outcome
-        logger.log(logging.INFO if succeeded else logging.ERROR, message)
-        self.outcome, self.running = outcome, None
+        if self._job is not None:
+            self._job.cancel()
 
     def _unused_name(self, model: Model, folder: Path, stem: str) -> Path:
         def is_free(path: Path) -> bool:

@@ -47,11 +47,11 @@ def machine_facts() -> dict[str, str]:
 
 
 def report_of(manager: Manager) -> str:
-    service, cache = manager.service, manager.service.cache
+    service, cache = manager.service, manager.service.store
     facts = machine_facts() | {
         "Host": manager.host.title(),
         "Cache": f"{format_bytes(cache.held_bytes)} held",
-        "Budget": f"{format_bytes(cache.budget_bytes)}. {service.budget_reason}",
+        "Budget": f"{format_bytes(cache.budget_bytes)}. {service.store.budget_reason}",
         "Staging": service.staging.describe() if service.staging else "off",
         "Pinned models": str(len(manager.pins.names)),
     }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..formats.shards import is_parsed_by_us
+from ..formats.weight_file import format_for
 from .catalog.catalog import Model
 from .host import Host
 from .optimiser import conversion_for
@@ -39,9 +39,9 @@ class Row:
 
 def rows_of(models: Iterable[Model], service: Service, host: Host, pins: Collection[str]) -> list[Row]:
     prefetcher, active, selected = service.prefetcher, host.active_path(), host.selected_path()
-    holdings = [holding for holding in service.cache.holdings() if not holding.is_filling]
+    holdings = [holding for holding in service.store.holdings() if not holding.is_filling]
     held = {holding.file.path: holding for holding in sorted(holdings, key=lambda holding: holding.is_warm)}
-    jobs = {job.paths[0]: READING if job is prefetcher.running else QUEUED for job in reversed(prefetcher.jobs())}
+    jobs = {job.path: READING if job.has_turn else QUEUED for job in reversed(prefetcher.jobs())}
     staging = service.staging
     copies, being_staged = (staging.versions, staging.being_written) if staging else ({}, [])
     loads = {report.checkpoint: report for report in reversed(service.log.reports)}
@@ -82,7 +82,7 @@ def rows_of(models: Iterable[Model], service: Service, host: Host, pins: Collect
 def _caveat(model: Model, *, is_awaited: bool) -> str | None:
     if model.namesakes:
         return "Another models folder has a file of the same name, which this one hides. Rename one of them."
-    if is_awaited and not is_parsed_by_us(model.name):
+    if is_awaited and not format_for(model.name).is_streamed:
         return "Only the web UI can unpack a .ckpt, so it stays in RAM from its next load on."
     return None
 

@@ -53,7 +53,7 @@ class Upkeep:
                     has_news = self._notice_changes(seen, models)
                     seen, pins_due_at = models, 0.0 if has_news else pins_due_at
                 now = models, self._host.active_path(), self._host.selected_path()
-                if now != followed and self._service.is_enabled and self._host.follow(models):
+                if now != followed and self._service.store.is_enabled and self._host.follow(models):
                     followed = now
                 if time.monotonic() >= pins_due_at and self._warming.warm_pins():
                     pins_due_at = time.monotonic() + _PIN_RETRY_SECONDS
@@ -72,10 +72,10 @@ class Upkeep:
             if (old_name := renamed.get(after[name].found.version)) in self._warming.pins.names:
                 self._warming.change_pins(add=[name], remove=[old_name])
         current = {model.path: model.found.version for model in after.values()}
-        for holding in self._service.cache.holdings():
+        for holding in self._service.store.holdings():
             path, version = holding.file.path, holding.file.version
             if any(model.path == path for model in gone) and current.get(path) != version:
-                self._service.cache.evict(path)
+                self._service.store.evict(path)
         for model in gone:
             self._service.prefetcher.failures.pop(model.path, None)
             if (now := after.get(model.name)) is not None and _looks_alike(now, model):
@@ -85,7 +85,7 @@ class Upkeep:
 
     def _drop_other_versions(self, model: Model) -> None:
         """The table knows what is warm or staged by size and date alone."""
-        cache, staging = self._service.cache, self._service.staging
+        cache, staging = self._service.store, self._service.staging
         is_held = any(holding.file.path == model.path for holding in cache.holdings())
         if not (is_held or (staging is not None and model.path in staging.versions)):
             return

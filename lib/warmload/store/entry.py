@@ -1,57 +1,31 @@
 """One checkpoint's weights in RAM."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 
-from ..formats.header import Header, StoredTensor
-from ..system.identity import FileIdentity
+from ..formats.weight_file import WeightFile
 from ..transfer.pinning import is_pinned
 from ..transfer.sources import RAM_DEPTH
-from ..transfer.spans import SPAN_BYTES, Span, pack, plan_spans
+from ..transfer.spans import SPAN_BYTES, Span, plan_spans
 from ..transfer.writers import TensorWrite, write_on_cpu
+from .layout import Dtypes, can_serve, dtypes_of, layout_for
 
 BLOCK_BYTES = 16 * SPAN_BYTES  # A multiple, so that no span lies across two blocks.
 _LEAST_SHARE = 0.1  # Of a model that is kept in part.
 
-Wanted = Mapping[str, torch.dtype]  # Each tensor's name, and the dtype of its destination.
-
-
-def as_stored(header: Header, names: Iterable[str]) -> Wanted:
-    return {name: header.tensors[name].dtype for name in names}
-
-
-def layout_for(header: Header, wanted: Wanted) -> dict[str, StoredTensor]:
-    """Keeps the file's own values, narrowed only where the destination would narrow them anyway."""
-
-    def kept_dtype(tensor: StoredTensor) -> torch.dtype:
-        dtype = wanted[tensor.name]
-        floats = dtype.is_floating_point and tensor.dtype.is_floating_point
-        return dtype if floats and dtype.itemsize < tensor.dtype.itemsize else tensor.dtype
-
-    kept = (tensor for tensor in header.tensors.values() if tensor.name in wanted)
-    return pack((tensor.name, kept_dtype(tensor), tensor.shape) for tensor in kept)
-
-
-def can_serve(kept: Mapping[str, StoredTensor], header: Header, wanted: Wanted) -> bool:
-    """Whether a load from what is kept would give the very bits that a load from the file gives."""
-    return all(
-        name in kept and kept[name].dtype in (dtype, header.tensors[name].dtype) for name, dtype in wanted.items()
-    )
-
 
 class Entry:
-    """A Source for warm loads. Its blocks are private: no model ever shares their storage."""
+    """A file's tensors in the RAM cache, as a list of large blocks. No model ever shares their storage."""
 
     depth = RAM_DEPTH
     is_in_ram = True
 
-    def __init__(self, file: FileIdentity, header: Header, layout: dict[str, StoredTensor]) -> None:
+    def __init__(self, file: WeightFile, wanted: Dtypes) -> None:
         self.file = file
-        self.header = header
-        self.layout = layout  # The tensors that it has room for.
+        self.identity = file.identity
+        self.layout = layout = layout_for(file.header, wanted)  # The tensors that it has room for.
         self.nbytes = self.whole_bytes = sum(tensor.nbytes for tensor in layout.values())
         self.blocks: list[Tensor] = []
         self.inherited: frozenset[str] = frozenset()  # Those that were in RAM before this filling.
@@ -74,11 +48,11 @@ class Entry:
         return min(self.fresh_bytes, self._unfilled().total())
 
     @property
-    def is_pinned(self) -> bool:
+    def is_page_locked(self) -> bool:
         return all(map(is_pinned, self.blocks))
 
-    def serves(self, wanted: Wanted) -> bool:
-        return can_serve(self.layout, self.header, wanted)
+    def serves(self, wanted: Dtypes) -> bool:
+        return can_serve(dtypes_of(self.layout), self.file.header, wanted)
 
     def inherit(self, part: "Entry") -> None:
         """Takes over the blocks of an entry that was kept in part, if they are laid out as ours."""
@@ -87,7 +61,7 @@ class Entry:
 
     def shrink(self, nbytes: int) -> list[Tensor]:
         """Keeps the first blocks that fit, or none if that is hardly worth it. Returns the others."""
-        is_worthwhile = self.header.is_in_file and nbytes >= self.whole_bytes * _LEAST_SHARE
+        is_worthwhile = self.file.header.is_in_file and nbytes >= self.whole_bytes * _LEAST_SHARE
         count = nbytes // BLOCK_BYTES if is_worthwhile else 0
         self.nbytes = min(self.nbytes, count * BLOCK_BYTES)
         self.layout = {name: tensor for name, tensor in self.layout.items() if tensor.end <= self.nbytes}
@@ -114,7 +88,7 @@ class Entry:
             arrived[name] += nbytes
         return Counter(self._due) - arrived
 
-    def plan(self, names: Iterable[str], *, must_fit_buffers: bool) -> list[Span]:
+    def spans(self, names: Iterable[str], *, must_fit_buffers: bool) -> list[Span]:
         tensors = (self.layout[name] for name in names)
         return plan_spans(tensors, span_bytes=SPAN_BYTES if must_fit_buffers else BLOCK_BYTES)
 

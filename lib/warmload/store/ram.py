@@ -1,22 +1,50 @@
-"""Recently used checkpoints, kept in RAM under a byte budget."""
+"""The RAM cache: recently used files, kept under a byte budget."""
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ..common.errors import ReadStoppedError
-from ..formats.header import Header
+from ..formats.weight_file import WeightFile
 from ..system.identity import FileIdentity
+from ..system.memory import measure_memory
 from ..system.raw import allocate
-from .entry import BLOCK_BYTES, Entry, Wanted, layout_for
+from ..transfer.cuda import CudaWriter
+from ..transfer.pinning import pinning_meanwhile
+from .budget import cache_budget, explain_budget
+from .entry import BLOCK_BYTES, Entry
 from .eviction import Claim, Uses
+from .layout import Dtypes, dtypes_of
+
+_LOCKED_SHARE_OF_RAM = 1 / 4  # Locked pages cannot be swapped, and the web UI may lock some too.
+
+
+@dataclass(frozen=True)
+class Lease:
+    """A load's hold on an entry, which no eviction touches meanwhile. The empty lease stands for no cache."""
+
+    entry: Entry | None = None
+    is_hit: bool = False  # It has all that the load needs.
+    cached: frozenset[str] = frozenset()
+    room: frozenset[str] = frozenset()  # The tensors that the load is to fill in.
+    lacking_bytes: int = 0  # What the budget lacked to keep the file, now or earlier.
+    may_lock_pages: bool = False
+
+    def locking_pages(self, gpu: CudaWriter | None) -> AbstractContextManager[None]:
+        """Around a load, so that the GPU reads the blocks where they lie."""
+        if self.entry is None or gpu is None or not self.may_lock_pages or self.entry.is_page_locked:
+            return nullcontext()
+        return pinning_meanwhile(self.entry.blocks, gpu, int(measure_memory().total * _LOCKED_SHARE_OF_RAM))
 
 
 class Holding(NamedTuple):
+    """How much of a file the cache has."""
+
     file: FileIdentity
     nbytes: int
     whole_bytes: int
@@ -27,14 +55,14 @@ class Holding(NamedTuple):
         return self.nbytes == self.whole_bytes and not self.is_filling
 
 
-class WarmCache:
-    """Pass one to `load_into`. It is safe to share between threads.
+class RamStore:
+    """The entries and their budget, under one lock. It is safe to share between threads.
 
     The least recently used checkpoint gives way first, and only as far as it must. One that a load
     is using stays until that load ends.
     """
 
-    def __init__(self, budget_bytes: int) -> None:
+    def __init__(self, budget_bytes: int = 0) -> None:
         self._lock = threading.Lock()  # Also for each entry's users, flags and size.
         self._entries: list[Entry] = []
         self._uses = Uses()
@@ -43,6 +71,26 @@ class WarmCache:
         self.expected: frozenset[Path] = frozenset()  # A running job will ask for these.
         self.budget_bytes = budget_bytes
         self.may_pin = True  # Pages, for a GPU. It has nothing to do with pinned models.
+        self.is_enabled = True
+        self.chosen_budget_bytes: int | None = None
+        self.budget_reason = ""
+        self._cpu_weight_bytes = 0
+
+    def rebudget(self, weights: Iterable[Tensor] = (), incoming_bytes: int = 0) -> None:
+        """Called before each load and each generation with the model's tensors, or the size of the next."""
+        on_cpu = sum(tensor.numel() * tensor.dtype.itemsize for tensor in weights if tensor.is_cpu)
+        self._cpu_weight_bytes = max(incoming_bytes, on_cpu)
+        self.refresh_budget()
+
+    def refresh_budget(self) -> None:
+        """Measures the memory again, for the model that was last described."""
+        if not self.is_enabled:
+            self.budget_bytes, self.budget_reason = 0, "Warmload is switched off in Settings."
+            return
+        filled = self.filled_bytes
+        memory = measure_memory(untouched_bytes=max(0, self.held_bytes - filled))
+        terms = memory, filled, self._cpu_weight_bytes, self.chosen_budget_bytes
+        self.budget_bytes, self.budget_reason = cache_budget(*terms), explain_budget(*terms)
 
     @property
     def budget_bytes(self) -> int:
@@ -80,7 +128,7 @@ class WarmCache:
         """Like `contents`, with the files that are kept in part or still being read."""
         with self._lock:
             entries = sorted(self._entries, key=lambda entry: -entry.last_used)
-            return [Holding(e.file, e.nbytes, e.whole_bytes, e.is_filling) for e in entries if not e.is_outdated]
+            return [Holding(e.identity, e.nbytes, e.whole_bytes, e.is_filling) for e in entries if not e.is_outdated]
 
     def clear(self) -> None:
         self.evict(*(holding.file.path for holding in self.holdings()))
@@ -100,21 +148,21 @@ class WarmCache:
     def evict(self, *paths: Path) -> None:
         with self._lock:
             for entry in self._entries:
-                if entry.file.path in paths:
+                if entry.identity.path in paths:
                     entry.is_outdated = True
-                    self._uses.forget(entry.file)
+                    self._uses.forget(entry.identity)
             self._tidy()
 
-    def header_of(self, file: FileIdentity) -> Header | None:
-        """The header of a file that is in RAM. Older versions of that file are dropped."""
-        self.drop_other_versions(file)
+    def find(self, identity: FileIdentity) -> WeightFile | None:
+        """A file that is in RAM, with its header. Older versions of it are dropped."""
+        self.drop_other_versions(identity)
         with self._lock:
-            return next((entry.header for entry in self._usable(file)), None)
+            return next((entry.file for entry in self._usable(identity)), None)
 
     def drop_other_versions(self, file: FileIdentity) -> None:
         with self._lock:
             for entry in self._entries:
-                entry.is_outdated |= entry.file.path == file.path and entry.file != file
+                entry.is_outdated |= entry.identity.path == file.path and entry.identity != file
             self._tidy()
 
     def note_use(self, file: FileIdentity) -> None:
@@ -122,57 +170,67 @@ class WarmCache:
         with self._lock:
             self._uses.record(file)
 
-    def has_lost(self, file: FileIdentity) -> bool:
-        """Whether the file was loaded before, and is not warm for lack of room."""
-        with self._lock:
-            return file in self._uses and not any(entry.is_whole for entry in self._usable(file))
-
     @contextmanager
-    def borrowing(self, file: FileIdentity, wanted: Wanted) -> Iterator[Entry | None]:
-        """The entry that can serve a load, or None."""
-        with self._lock:
-            found = next((entry for entry in self._usable(file) if entry.serves(wanted)), None)
-            if found is not None:
-                found.users += 1
-                found.last_used = self._uses.tick()
-        try:
-            yield found
-        finally:
-            self._release(found)
+    def lease(
+        self, file: WeightFile, needed: Dtypes, wanted: Dtypes | None = None, claim: Claim = Claim.ORDINARY
+    ) -> Iterator[Lease]:
+        """An entry that has all that is `needed`. Failing that, one with room for `wanted` or a part of it, if given.
 
-    @contextmanager
-    def filling(
-        self, file: FileIdentity, header: Header, wanted: Wanted, claim: Claim = Claim.ORDINARY
-    ) -> Iterator[Entry | None]:
-        """An entry for a load to fill, or None if there is no room. It is kept if the load succeeds.
-
-        It may have room for only some of the tensors, and may have inherited some from an earlier load.
+        A new entry begins with what an earlier load kept of the file, and stays only if the load succeeds.
         """
-        entry = Entry(file, header, layout_for(header, wanted))
-        with self._lock:
-            admitted = entry if not self._suspensions and self._admit(entry, claim) else None
+        lease = self._borrow(file, needed)
+        if not lease.is_hit and wanted is not None:
+            lease = self._make_entry(Entry(file, wanted), claim)
+        if (entry := lease.entry) is None:
+            yield lease
+            return
         try:
-            yield admitted
-        except ReadStoppedError:
+            yield lease
+        except BaseException as error:
             with self._lock:
-                entry.keep_what_is_filled()
-            raise
-        except BaseException:
-            with self._lock:
-                entry.is_outdated = True
+                if isinstance(error, ReadStoppedError):
+                    entry.keep_what_is_filled()
+                elif not lease.is_hit:
+                    entry.is_outdated = True
             raise
         finally:
             with self._lock:
-                entry.end_filling()
-                if admitted is not None and not entry.is_outdated:
-                    self._supersede(entry)  # Another thread may have loaded the same file meanwhile.
-            self._release(admitted)
+                entry.users -= 1
+                if not lease.is_hit:
+                    entry.end_filling()
+                    if not entry.is_outdated:
+                        self._supersede(entry)  # Another thread may have loaded the same file meanwhile.
+                self._tidy()
+
+    def _borrow(self, file: WeightFile, needed: Dtypes) -> Lease:
+        with self._lock:
+            entry = next((entry for entry in self._usable(file.identity) if entry.serves(needed)), None)
+            if entry is None:
+                return Lease()
+            entry.users, entry.last_used = entry.users + 1, self._uses.tick()
+            return Lease(entry, is_hit=True, cached=frozenset(needed), may_lock_pages=self.may_pin)
+
+    def _make_entry(self, entry: Entry, claim: Claim) -> Lease:
+        whole_layout = entry.layout
+        with self._lock:
+            earlier = self._usable(entry.identity)
+            was_lost = entry.identity in self._uses and not any(other.is_whole for other in earlier)
+            if self._suspensions or not self._admit(entry, claim):
+                return Lease(lacking_bytes=entry.whole_bytes)
+        held = entry.inherited if was_lost else entry.layout
+        return Lease(
+            entry,
+            cached=entry.inherited,
+            room=frozenset(entry.layout) - entry.inherited,
+            lacking_bytes=sum(tensor.nbytes for name, tensor in whole_layout.items() if name not in held),
+            may_lock_pages=self.may_pin,
+        )
 
     def _usable(self, file: FileIdentity) -> list[Entry]:
-        return [e for e in self._entries if e.file == file and not e.is_filling and not e.is_outdated]
+        return [e for e in self._entries if e.identity == file and not e.is_filling and not e.is_outdated]
 
     def _admit(self, entry: Entry, claim: Claim) -> bool:
-        for part in self._usable(entry.file):
+        for part in self._usable(entry.identity):
             if not part.is_whole and not part.users:
                 self._entries.remove(part)
                 entry.inherit(part)
@@ -201,28 +259,22 @@ class WarmCache:
         return True
 
     def _victims_of(self, entry: Entry, claim: Claim) -> list[Entry]:
-        insists = claim is Claim.INSISTENT or entry.file.path in self.pinned
+        insists = claim is Claim.INSISTENT or entry.identity.path in self.pinned
 
         def gives_way(other: Entry) -> bool:
-            if other.file.path == entry.file.path:
+            if other.identity.path == entry.identity.path:
                 return True
-            if claim is Claim.FREE_ROOM or other.file.path in self.pinned:
+            if claim is Claim.FREE_ROOM or other.identity.path in self.pinned:
                 return False
-            is_due = other.is_whole and self._uses.comes_round_sooner(other.last_used, than=entry.file)
-            return insists or not (is_due or other.file.path in self.expected)
+            is_due = other.is_whole and self._uses.comes_round_sooner(other.last_used, than=entry.identity)
+            return insists or not (is_due or other.identity.path in self.expected)
 
         return [other for other in self._entries if not other.users and gives_way(other)]
 
     def _supersede(self, entry: Entry) -> None:
-        for other in self._usable(entry.file):
-            if other is not entry and entry.serves({name: tensor.dtype for name, tensor in other.layout.items()}):
+        for other in self._usable(entry.identity):
+            if other is not entry and entry.serves(dtypes_of(other.layout)):
                 other.is_outdated = True
-
-    def _release(self, entry: Entry | None) -> None:
-        if entry is not None:
-            with self._lock:
-                entry.users -= 1
-                self._tidy()
 
     def _tidy(self) -> None:
         self._make_room(0, [entry for entry in self._entries if not entry.users])
@@ -231,13 +283,15 @@ class WarmCache:
         """Drops what is outdated, then what does not fit. The system gets back any block the caller ignores."""
 
         def worth(entry: Entry) -> tuple[int, ...]:
-            path = entry.file.path
+            path = entry.identity.path
             return not entry.is_outdated, path in self.pinned, path in self.expected, entry.is_whole, entry.last_used
 
         freed: list[Tensor] = []
         for entry in sorted(victims, key=worth):
             # A model that is in use gives way once it is released, so a pinned one need not do that for it.
-            rivals = (e for e in self._entries if entry.file.path not in self.pinned or e.file.path in self.pinned)
+            rivals = (
+                e for e in self._entries if entry.identity.path not in self.pinned or e.identity.path in self.pinned
+            )
             excess = _total(rivals) + nbytes - self._budget_bytes
             if entry.is_outdated or excess > 0:
                 freed += entry.shrink(0 if entry.is_outdated else entry.nbytes - excess)

@@ -84,11 +84,14 @@ class Recorder:
         for listener in self.progress_listeners:
             listener(progress)
 
-    def mark(self, name: str, nbytes: int = 0, overlapping: Iterable[Activity] = (), *, kind: str = OWN) -> None:
-        """Ends a phase. An instant one is left to the next, to keep the list short."""
-        if nbytes or not self._phases or self.elapsed - self._claimed >= _NEGLIGIBLE_SECONDS:
+    def mark(
+        self, name: str, nbytes: int = 0, overlapping: Iterable[Activity] = (), *, kind: str = OWN, at: float = 0
+    ) -> None:
+        """Ends a phase, now or `at` a time by `perf_counter`. An instant one is left to the next."""
+        now = at - self._origin if at else self.elapsed
+        if nbytes or not self._phases or now - self._claimed >= _NEGLIGIBLE_SECONDS:
             parts = tuple(self._part(activity, kind) for activity in overlapping if activity.bytes)
-            self._claim(name, nbytes, parts, kind)
+            self._claim(name, now, nbytes, parts, kind)
 
     def finish(self, error: str | None = None) -> LoadReport:
         self.mark("Stop after the error" if error else "Finish")
@@ -112,8 +115,7 @@ class Recorder:
         start = max(self._claimed, activity.began - self._origin)
         return Phase(activity.name, activity.seconds, activity.bytes, start, kind=kind)
 
-    def _claim(self, name: str, nbytes: int, parts: tuple[Phase, ...], kind: str) -> None:
-        now = self.elapsed
+    def _claim(self, name: str, now: float, nbytes: int, parts: tuple[Phase, ...], kind: str) -> None:
         if self._phases and self._phases[-1].name == name and not nbytes:
             self._phases[-1] = replace(self._phases[-1], seconds=now - self._phases[-1].start)
         else:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..loader.prefetch import Purpose
+from ..loader.scheduler import Priority
 from ..manager.manager import Manager
 from ..manager.rows import ORDERS, Row, arranged
 from ..timing.history import KEPT_LOADS
@@ -73,9 +73,9 @@ def view(manager: Manager, query: Query) -> dict[str, Any]:
 def _running(manager: Manager, query: Query) -> str:
     recorder, prefetcher = manager.service.log.running, manager.service.prefetcher
     job = prefetcher.running
-    if recorder is not None or job is None or not (query.is_shown or job.purpose is Purpose.SELECTED):
+    if recorder is not None or job is None or not (query.is_shown or job.priority is Priority.SELECTED):
         return render_running(recorder)
-    return render_running(job.recorder, "Reading ahead", is_waiting=prefetcher.must_wait)
+    return render_running(job.recorder, "Reading ahead", is_waiting=manager.service.scheduler.is_busy)
 
 
 def _table(manager: Manager, rows: list[Row], query: Query) -> str:
@@ -90,7 +90,7 @@ def _table(manager: Manager, rows: list[Row], query: Query) -> str:
 
 def _marks(manager: Manager) -> dict[str, str]:
     """By name, for the dropdown."""
-    cache, models = manager.service.cache, manager.catalog.models
+    cache, models = manager.service.store, manager.catalog.models
     warm = {file.path for file, _ in cache.contents()}
     warm_names = {path.name for path in warm}  # Comparing thousands of paths at each poll would be slow.
     marks = {name: "warm" for name, m in models.items() if name.rpartition("/")[2] in warm_names and m.path in warm}

@@ -18,7 +18,7 @@ from ...formats.contents import used_names
 from ...formats.shards import find_model, header_of
 from ...loader.load import Load
 from ...store.budget import cache_budget
-from ...store.ram import WarmCache
+from ...store.ram import RamStore
 from ...store.staged.checksums import word_sum
 from ...system import page_cache
 from ...system.memory import measure_memory
@@ -91,7 +91,7 @@ class Benchmark:
         if self._safetensors_reads_it:
             cases.append(Case(state, SAFETENSORS, partial(baselines.load_with_safetensors, paths, self.tensors)))
         if self._ram_holds(1):
-            cases.append(Case(state, WARMLOAD_FILLING, lambda: self._load(WarmCache(self.nbytes))))
+            cases.append(Case(state, WARMLOAD_FILLING, lambda: self._load(RamStore(self.nbytes))))
         else:
             self.skipped.append(f"{state}, filling the cache: RAM does not hold it")
         for threads, direct in reads:
@@ -142,7 +142,7 @@ class Benchmark:
         if not self._ram_holds(2):
             self.skipped.append("warm: RAM does not hold the cache beside a copy to compare it with")
             return []
-        cache = WarmCache(self.nbytes)
+        cache = RamStore(self.nbytes)
         self._load(cache)
         copies = {name: self._host_copy(tensor) for name, tensor in self.tensors.items()}
         return [
@@ -153,7 +153,7 @@ class Benchmark:
     def _host_copy(self, tensor: Tensor) -> Tensor:
         return tensor.cpu().pin_memory() if tensor.is_cuda else tensor.to("cpu", copy=True)
 
-    def _load(self, cache: WarmCache | None) -> None:
+    def _load(self, cache: RamStore | None) -> None:
         Load(find_model(self.file.path), Recorder(self.file.path.name), cache).fill(self.tensors)
 
     def _synchronize(self) -> None:

@@ -78,5 +78,5 @@ class Hooks:
     def _load_vae_dict(self, original: Function, filename: str, map_location: Any) -> Any:
         if settings.is_enabled():
             switch = self._transaction.current
-            vae.read_ahead(filename, is_likely_cached=switch is None or switch.recorder.source == "ram")
+            vae.prefetch(filename, is_likely_cached=switch is None or switch.recorder.source == "ram")
         return original(filename, map_location)

@@ -78,10 +78,10 @@ class A1111Switch(Switch):
         if others_see_weights:
             self.recorder.note("Another extension takes part in loading, so the web UI's own reader was used.")
         self.streams = not others_see_weights and not self._has_upcast_depth_model()
-        load.supply.hash_job = self.hashes.begin(self.info, file)
+        load.hash_job = self.hashes.begin(self.info, file)
         self.recorder.mark("Check the header")
         if not self.streams and reader is None:
-            load.supply.read_ahead()
+            load.read_into_page_cache(even_if_too_large=True)
 
     def models_to_rebuild(self, candidates: list[Any], *, keeps_added_layers: bool) -> list[Any]:
         """Those that the host would overwrite in place, although the result would differ from a new model's."""
@@ -107,7 +107,7 @@ class A1111Switch(Switch):
         if self.streams:
             return dict(self._placeholders)
         if self._load is not None:
-            self._load.supply.forget_tensors()
+            self._load.forget_unpacked()
         with self.hashes.deferred():
             return original(self.info, timer)
 
@@ -120,14 +120,14 @@ class A1111Switch(Switch):
         def probe() -> bool:
             stored = {key: self._stored_names.get(id(value)) for key, value in state_dict.items()}
             wanted = {key: name for key, name in stored.items() if name and not key.startswith(EMA_PREFIX)}
-            real = load.supply.tensors_in_ram(list(wanted.values())) if wanted else {}
+            real = load.unpack(list(wanted.values())) if wanted else {}
             self.has_touched = True
             sd_models.send_model_to_cpu(sd_models.model_data.sd_model)  # The probe builds a second UNet in VRAM.
             answer = original(state_dict | {key: real[name] for key, name in wanted.items()})
             self.recorder.mark("Test the prediction type (once for each SD 2 file)", kind=HOST)
             return bool(answer)
 
-        return prediction.predicts_v(load.file, probe)
+        return prediction.predicts_v(load.file.identity, probe)
 
     def load_weights(self, original: Function, model: Any, state_dict: StateDict, timer: Any) -> None:
         """Runs the host's `load_model_weights`, supplying the weights when it asks for them."""
@@ -163,7 +163,7 @@ class A1111Switch(Switch):
                 if self.streams:
                     sd_models.checkpoints_loaded.pop(self.info, None)  # It would keep our placeholders.
 
-        state.file = self._load.file if self._load else None
+        state.file = self._load.file.identity if self._load else None
         state.damaged = False
         forget_cached_prompts()
         self.finish_hash(model)
@@ -249,7 +249,7 @@ class A1111Switch(Switch):
             checks.require_diffusion_model(self.info, self._contents, slots)
             placement.place_new(model, list(slots.values()))
         destinations: dict[str, Tensor] = {stored[key]: slot.tensor for key, slot in slots.items()}
-        self.service.rebudget(destinations.values())
+        self.service.store.rebudget(destinations.values())
         # A second pass may have halved the noise schedule, and an entry like that would serve no ordinary switch.
         buffers = {stored[key] for key, slot in slots.items() if not slot.is_parameter}
         self._load.fill(destinations, keep=buffers)

@@ -7,7 +7,7 @@ from typing import Any
 
 from modules import sd_models
 
-from ...loader.prefetch import Job, Purpose
+from ...loader.scheduler import Priority
 from ...manager.host import Host
 from ...manager.service import Service
 from ...timing.recorder import Recorder
@@ -28,11 +28,11 @@ class SelectionReader:
     def start(self, info: Any, modules: Sequence[str]) -> None:
         filenames = [info.filename, *modules]
         paths = [Path(filename).absolute() for filename in filenames]
-        self._service.prefetcher.cancel(lambda job: job.purpose is Purpose.SELECTED and job.paths != paths)
-        self._service.prefetcher.add(Job(listed_name(info), paths, Purpose.SELECTED, partial(self._read, filenames)))
+        self._service.prefetcher.cancel(lambda job: job.priority is Priority.SELECTED and job.paths != paths)
+        self._service.prefetcher.add(listed_name(info), paths, Priority.SELECTED, partial(self._read, filenames))
 
     def cancel(self) -> None:
-        self._service.prefetcher.cancel(lambda job: job.purpose is Purpose.SELECTED)
+        self._service.prefetcher.cancel(lambda job: job.priority is Priority.SELECTED)
 
     def _read(self, filenames: list[str], recorder: Recorder) -> None:
         files = [ModelFile(filename, recorder, self._service, None) for filename in filenames]
@@ -42,9 +42,9 @@ class SelectionReader:
             if file is files[0]:
                 with self._host.hashing(file.identity) as job:
                     file.feed_hash(job)
-                    file.warm_up()
+                    file.prefetch()
             else:
-                file.warm_up()
+                file.prefetch()
 
     def _make_room(self, files: list[ModelFile]) -> list[ModelFile]:
         """Returns the files that are worth reading."""

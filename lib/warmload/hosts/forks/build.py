@@ -53,8 +53,8 @@ class Build:
         elif file.load is not None:
             recorder.note(f"RAM is short for {file.name}, so the web UI's own reader mapped it.")
         if file.load is not None:
-            file.load.supply.forget_tensors()
-        is_in_ram = file.read_ahead()
+            file.load.forget_unpacked()
+        is_in_ram = file.read_into_page_cache()
         self._hashes.no_more_bytes(filename)
         result = host_reader()
         if is_in_ram:  # Otherwise each sample would be a seek.

@@ -9,15 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from ...common.errors import CheckpointError
-from ...formats.contents import Contents, identify, part_of, refuse_add_ons, used_names
-from ...formats.foreign import is_gguf, is_safetensors
-from ...formats.packed import require_plausible
+from ...formats.contents import Contents, identify, part_of, refuse_add_ons
+from ...formats.weight_file import GGUF, PICKLE, format_for
 from ...loader.hashing import HashJob
-from ...loader.load import Load
-from ...loader.reading import read_ahead
 from ...manager.service import Service
+from ...store.eviction import Claim
 from ...system.identity import FileIdentity
-from ...system.memory import measure_memory
 from ...timing.recorder import Recorder
 from ..webui.pickles import read_pickle
 from .sharded import identity_of
@@ -26,31 +23,19 @@ HostReader = Callable[[str], Any]
 
 
 class ModelFile:
-    """Creating one checks it. It has no `load` if it is GGUF, or a pickle for which no reader is given."""
+    """One file of a selection. Creating one checks it. It has no `load` if it is GGUF, or a pickle without a reader."""
 
     def __init__(self, filename: str, recorder: Recorder, service: Service, reader: HostReader | None) -> None:
         self.identity = identity_of(filename)
         self.name = os.path.basename(filename)
-        self.load: Load | None = None
-        self.hash_job: HashJob | None = None
-        self._recorder = recorder
-        self._service = service
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        if is_gguf(filename):
-            require_plausible(self.identity.path)
-            self.shapes = _gguf_shapes(self.identity)
-        elif is_safetensors(filename):
-            self.load = service.open(self.identity, recorder)
-        elif reader is not None:
-            self.load = service.open(
-                self.identity, recorder, partial(read_pickle, self.identity.path, partial(reader, filename))
-            )
-        elif not self.is_warm and not service.is_staged(self.identity):
-            require_plausible(self.identity.path)
-        self.names: list[str] = []  # Those that a host may use, in the order of its own reader.
-        if self.load is not None:
-            self.shapes = self.load.header.shapes
-            self.names = sorted(used_names(self.shapes))
+        file_format, unpacker = format_for(self.identity.path), None
+        if file_format is PICKLE and reader is not None:
+            unpacker = partial(read_pickle, self.identity.path, partial(reader, filename))
+        self._load = load = service.open(self.identity, recorder, unpacker)
+        self.load = load if load.can_fill else None
+        self.shapes = _gguf_shapes(self.identity) if file_format is GGUF else load.header.shapes
+        # Those that a host may use, in the order of its own reader.
+        self.names = sorted(load.file.used_names) if load.can_fill else []
 
     def narrow_to(self, part: str) -> None:
         self.names = [name for name in self.names if part_of(name) == part]
@@ -63,19 +48,15 @@ class ModelFile:
 
     @property
     def is_warm(self) -> bool:
-        if self.load is None:  # A pickle that an earlier load has read.
-            return self._service.cache.header_of(self.identity) is not None
-        return self.load.is_warm(self.names)
+        return self._load.is_warm(self.names)
 
     def require_checkpoint(self) -> Contents:
-        contents = identify(self.shapes)
+        contents = self.load.file.contents if self.load else identify(self.shapes)
         refuse_add_ons(self.name, contents)
         return contents
 
     def feed_hash(self, job: HashJob | None) -> None:
-        self.hash_job = job
-        if self.load is not None:
-            self.load.supply.hash_job = job
+        self._load.hash_job = job
 
     def private_tensors(self) -> dict[str, Tensor]:
         """As stored. The host's layers may adopt them, since the cache has its own copy."""
@@ -84,20 +65,12 @@ class ModelFile:
         self.load.fill(tensors)
         return tensors
 
-    def warm_up(self) -> None:
-        if self.load is not None:
-            self.load.warm_up(self.names)
-        elif not self._service.is_staged(self.identity):
-            self.read_ahead()
+    def prefetch(self) -> None:
+        self._load.prefetch(self.names)
 
-    def read_ahead(self) -> bool:
-        """Into the page cache, for a reader that maps the file. False if it would not stay there."""
-        if self.identity.size > measure_memory().available:
-            return False
-        job = self.hash_job
-        self.feed_hash(None)
-        read_ahead(self.identity, self._recorder, job)
-        return True
+    def read_into_page_cache(self) -> bool:
+        """For a reader that maps the file. False if it would not stay there."""
+        return self._load.read_into_page_cache()
 
 
 def cold(files: Sequence[ModelFile]) -> list[ModelFile]:
@@ -111,15 +84,15 @@ def set_budget(
     """Also keeps the files of one selection from pushing each other out of the cache."""
     if not cold(files):  # A smaller budget must not evict what is about to be used.
         return
-    service.rebudget(weights, incoming_bytes)
+    service.store.rebudget(weights, incoming_bytes)
     missing = cold(files)
-    room = service.cache.budget_bytes - sum(file.nbytes for file in files if file not in missing)
+    room = service.store.budget_bytes - sum(file.nbytes for file in files if file not in missing)
     for file in missing:
         if file.load is not None:
             if file.nbytes <= room:
                 room -= file.nbytes
             else:
-                file.load.take_only_free_room()
+                file.load.claim = Claim.FREE_ROOM
 
 
 @lru_cache(maxsize=8)  # The host's parser takes seconds over a text encoder's vocabulary.

@@ -15,9 +15,7 @@ from types import FunctionType
 from typing import Any
 
 from ...common.errors import CheckpointError, is_out_of_memory
-from ...formats.foreign import is_safetensors
-from ...formats.header import read_header
-from ...formats.packed import require_plausible
+from ...formats.weight_file import WeightFile
 from ...system.identity import FileIdentity
 from ..patches import Function
 from ..webui.seams import Seams
@@ -84,10 +82,7 @@ def _explained(path: Path, cause: BaseException) -> Exception:
     if is_out_of_memory(cause):
         return MemoryError(detail if path.name in detail else f"no room to read {path.name}: {detail}")
     try:
-        if is_safetensors(path.name):
-            read_header(FileIdentity.of(path))
-        else:
-            require_plausible(path)
+        WeightFile.read(FileIdentity.of(path))
     except CheckpointError as damage:
         return damage
     return CheckpointError(

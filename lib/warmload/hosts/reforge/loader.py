@@ -220,7 +220,7 @@ def _discard(switch: ForkSwitch, error: BaseException) -> None:
 
 def _read_checked_vae(host_reader: Function, checkpoint_file: str, *args: Any, **kwargs: Any) -> Any:
     if settings.is_enabled():
-        vae.read_ahead(checkpoint_file, is_likely_cached=True)
+        vae.prefetch(checkpoint_file, is_likely_cached=True)
     return host_reader(checkpoint_file, *args, **kwargs)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...common.errors import CheckpointError
-from ...formats.contents import identify, refuse_add_ons, used_names
+from ...formats.contents import refuse_add_ons
 from ...formats.shards import find_model
 from ...loader.retry import retrying_with_room
 from ...manager.catalog.catalog import Model
@@ -64,7 +64,7 @@ class StandaloneHost(Host):
             if not self._is_loaded(name):  # A dropdown may report one choice twice.
                 model = self.manager.catalog.find(name)
                 with self.service.loading(name, [self.folder / name]) as recorder:
-                    retrying_with_room(lambda: self._load(name, model, recorder), self.service.cache)
+                    retrying_with_room(lambda: self._load(name, model, recorder), self.service.store)
 
     def _is_loaded(self, name: str) -> bool:
         if name == self.active:
@@ -78,16 +78,14 @@ class StandaloneHost(Host):
         if model.is_incomplete:
             raise CheckpointError(model.problem)
         load = self.service.open(find_model(model.path), recorder)
-        refuse_add_ons(name, identify(load.header.shapes))
+        refuse_add_ons(name, load.file.contents)
         self.active = None
         stored = load.header.tensors
-        self._make_room_for(
-            {key: stored[key].empty("meta", self._dtype) for key in used_names(load.header.tensors)}, recorder
-        )
-        self.service.rebudget(self.tensors.values())
+        self._make_room_for({key: stored[key].empty("meta", self._dtype) for key in load.file.used_names}, recorder)
+        self.service.store.rebudget(self.tensors.values())
         load.fill(self.tensors)
         self.service.usual_dtypes = {key: tensor.dtype for key, tensor in self.tensors.items()}
-        self.active, self._file = name, load.file
+        self.active, self._file = name, load.file.identity
 
     def _make_room_for(self, wanted: dict[str, Tensor], recorder: Recorder) -> None:
         """Keeps the tensors that fit, and frees the others before allocating any."""

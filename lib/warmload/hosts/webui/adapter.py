@@ -58,7 +58,7 @@ class Adapter:
     def __init__(self, spec: HostSpec) -> None:
         self.spec = spec
         self.service = Service()
-        self.hashes = Hashes(retitles_selection=spec.retitles_selection)
+        self.hashes = Hashes(self.service, retitles_selection=spec.retitles_selection)
         self.host = WebUiHost(spec.name, spec.extensions, self.service, self.hashes)
         self.host.sorts_choices = spec.dropdown_is_sorted
         self.host.pairs_vaes_by_name = spec.pairs_vaes_by_name
@@ -107,13 +107,13 @@ class Adapter:
 
     def read_settings(self) -> None:
         service, problems = self.service, []
-        service.is_enabled = settings.is_enabled()
+        service.store.is_enabled = settings.is_enabled()
         try:
-            service.chosen_budget_bytes = parse_budget(settings.ram_budget())
+            service.store.chosen_budget_bytes = parse_budget(settings.ram_budget())
         except ValueError as error:
-            service.chosen_budget_bytes = None
+            service.store.chosen_budget_bytes = None
             problems.append(f"{error} The automatic budget applies.")
-        folder, limit = settings.staging() if service.is_enabled else ("", 0)
+        folder, limit = settings.staging() if service.store.is_enabled else ("", 0)
         try:
             service.stage_in(*parse_staging(folder, limit, self.host.folders()), host_name=self.spec.name)
         except ValueError as error:
@@ -125,13 +125,13 @@ class Adapter:
 
     def _apply_settings(self) -> None:
         self.read_settings()
-        if not self.service.is_enabled:
+        if not self.service.store.is_enabled:
             self.service.prefetcher.cancel()
-        self.service.rebudget(self.loader.running_weights())
+        self.service.store.rebudget(self.loader.running_weights())
 
     def _leave_pinned_ram_to_host(self, memory_manager: str) -> None:
         """Windows pins about half of RAM at most, and a host that swaps through pinned memory needs that more."""
-        manager, cache = sys.modules.get(memory_manager), self.service.cache
+        manager, cache = sys.modules.get(memory_manager), self.service.store
         host_pins = getattr(manager, "PIN_SHARED_MEMORY", False) or getattr(manager, "MAX_PINNED_MEMORY", 0) > 0
         pinned_so_far, cache.may_pin = cache.may_pin, not (host_pins and _PINNED_RAM_IS_SCARCE)
         if pinned_so_far and not cache.may_pin:

@@ -7,7 +7,7 @@ from typing import Any
 
 from modules import sd_models, shared
 
-from ...loader.prefetch import Purpose
+from ...loader.scheduler import Priority
 from ...manager.manager import Manager
 from ..patches import Function, Wrapper
 from . import settings
@@ -112,10 +112,10 @@ class Foresight:
 
     def _expect(self, soon: list[Any], later: list[Any]) -> None:
         service, paths = self._manager.service, list(map(path_of, soon))
-        service.cache.expected = frozenset([*paths, *map(path_of, later)])
-        service.prefetcher.cancel(lambda job: job.purpose is Purpose.FORESEEN and job.paths[0] not in paths)
+        service.store.expected = frozenset([*paths, *map(path_of, later)])
+        service.prefetcher.cancel(lambda job: job.priority is Priority.FORESEEN and job.path not in paths)
         for info, path in zip(soon, paths, strict=True):
-            self._manager.read_ahead(listed_name(info), path, Purpose.FORESEEN)
+            self._manager.prefetch(listed_name(info), path, Priority.FORESEEN)
 
 
 def _find(name: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,7 @@ from ...common.console import logger
 from ...common.errors import BrokenDownloadError, CheckpointError
 from ...formats.damage import KNOWN_DAMAGE
 from ...loader.hashing import HashJob
+from ...manager.service import Service
 from ...system.identity import FileIdentity
 from ...system.stalls import if_responsive
 from ..patches import Function
@@ -26,25 +27,23 @@ _BRIEF_WAIT_SECONDS = 0.25
 
 @dataclass
 class _Pending:
+    """A hash that is under way, with the web UI's entry for its file."""
+
     info: Any
     modified: float
-    may_read: threading.Event
     job: HashJob
 
 
 class Hashes:
-    """Only the newest unfinished job reads, and none during a switch, so a hard disk serves one stream."""
+    """The hash jobs of checkpoints, whose results go into the web UI's own store and onto its models."""
 
-    def __init__(self, *, retitles_selection: bool) -> None:
+    def __init__(self, service: Service, *, retitles_selection: bool) -> None:
         """A1111 writes the hash into the name of the selected checkpoint. The forks leave that alone."""
         self._retitles_selection = retitles_selection
+        self._service = service
         self._lock = threading.RLock()
-        self._pending: dict[str, _Pending] = {}  # By file name, newest last.
+        self._pending: dict[str, _Pending] = {}  # By file name.
         self._failed: dict[str, FileIdentity] = {}
-        self._pauses = 0
-        self._awaited: list[str] = []
-        self.disk_is_needed: Callable[[], bool] = lambda: False
-        self.recorded: Callable[[FileIdentity], str | None] = lambda file: None  # In a staged copy.
         self._deferring = threading.local()
 
     def begin(self, info: Any, file: FileIdentity) -> HashJob | None:
@@ -63,13 +62,12 @@ class Hashes:
         _forget_if_of_another_file(_key(info), file, modified)
         if shared.cmd_opts.no_hashing or hashes.sha256_from_cache(info.filename, _key(info)):
             return None
-        if sha256 := self.recorded(file):
+        if sha256 := self._service.staged_sha256(file):
             _remember(info, file, modified, sha256)
             return None
-        may_read = threading.Event()
-        job = HashJob(file, may_read, partial(self._on_done, info.filename), partial(self._must_wait, info.filename))
+        job = HashJob(self._service.scheduler, file, partial(self._on_done, info.filename))
         with self._lock:
-            self._pending[info.filename] = _Pending(info, modified, may_read, job)
+            self._pending[info.filename] = _Pending(info, modified, job)
         return job
 
     def no_more_bytes(self, filename: str) -> None:
@@ -81,14 +79,6 @@ class Hashes:
             pending = self._pending.pop(filename, None)
         if pending is not None:
             pending.job.cancel()
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        self._schedule(more_pauses=1)
-        try:
-            yield
-        finally:
-            self._schedule(more_pauses=-1)
 
     @contextmanager
     def deferred(self, active: bool = True) -> Iterator[None]:
@@ -112,20 +102,11 @@ class Hashes:
         return sha256
 
     def wait_for(self, filename: str) -> None:
-        with self._lock:
-            pending = self._pending.pop(filename, None)
-            if pending is None:
-                return
-            self._pending[filename] = pending
-            self._schedule()
-        pending.job.finish()
-        pending.may_read.set()
-        self._awaited.append(filename)
-        try:
-            while not pending.job.wait(0.1):
-                pending.may_read.set()  # Even during a switch, which may be the very thing that waits.
-        finally:
-            self._awaited.remove(filename)
+        """The job then reads even during a switch, which may be the very thing that waits."""
+        if (pending := self._pending.get(filename)) is not None:
+            pending.job.finish()
+            pending.job.hurry()
+            pending.job.wait()
 
     def require_no_hole(self, info: Any) -> None:
         """The hash reads what the load did not, and may have found one in the running model's file."""
@@ -163,15 +144,6 @@ class Hashes:
         with self._lock:
             self._label(model.sd_checkpoint_info, [model])
 
-    def _must_wait(self, filename: str) -> bool:
-        return filename not in self._awaited and self.disk_is_needed()
-
-    def _schedule(self, more_pauses: int = 0) -> None:
-        with self._lock:
-            self._pauses += more_pauses
-            for position, pending in enumerate(reversed(self._pending.values())):
-                (pending.may_read.clear if self._pauses or position else pending.may_read.set)()
-
     def _on_done(self, filename: str, job: HashJob) -> None:
         with self._lock:
             pending = self._pending.get(filename)
@@ -184,7 +156,6 @@ class Hashes:
                     self._failed[filename] = job.file
             finally:
                 del self._pending[filename]
-                self._schedule()
             if job.sha256 is not None:  # Labelling asks for the file's date, and its drive may be what failed.
                 self._label(pending.info, _loaded_models())
 

@@ -35,8 +35,6 @@ class WebUiHost(Host):
         self._listing = Listing()
         self.manager = Manager(service, self, Path(paths.data_path, STATE_FOLDER).absolute())
         self.foresight = Foresight(self.manager)
-        hashes.disk_is_needed = lambda: service.prefetcher.must_wait
-        hashes.recorded = service.staged_sha256
 
     def title(self) -> str:
         with suppress(Exception):  # The host asks git.
@@ -94,16 +92,15 @@ class WebUiHost(Host):
     @contextmanager
     def hashing(self, file: FileIdentity) -> Iterator[HashJob | None]:
         info = listed().get(file.path)
-        with self._hashes.paused():
-            job = self._hashes.begin(info, file) if info else None
-            try:
-                yield job
-            except BaseException:
-                if info and job:
-                    self._hashes.abandon(info.filename)
-                raise
-            if job:
-                job.finish()
+        job = self._hashes.begin(info, file) if info else None
+        try:
+            yield job
+        except BaseException:
+            if info and job:
+                self._hashes.abandon(info.filename)
+            raise
+        if job:
+            job.finish()
 
     def notices(self) -> Iterable[str]:
         off = None if settings.is_enabled() else "Warmload is switched off in Settings, so the web UI loads by itself."

@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from ...common.errors import CheckpointError, is_out_of_memory
-from ...formats.packed import require_plausible
+from ...formats.weight_file import PICKLE
+from ...system.identity import FileIdentity
 
 
 def read_pickle(path: Path, host_reader: Callable[[], Mapping[str, Any]]) -> dict[str, Tensor]:
-    require_plausible(path)
+    PICKLE.read_header(FileIdentity.of(path))
     try:
         return {key: value for key, value in host_reader().items() if isinstance(value, Tensor)}
     except Exception as error:

@@ -93,7 +93,7 @@ class SwitchTransaction(Generic[SwitchT]):
         with self.lock:
             attempt = partial(self.attempt, call)
             try:
-                return retrying_with_room(attempt, self.service.cache) if call.may_repeat else attempt()
+                return retrying_with_room(attempt, self.service.store) if call.may_repeat else attempt()
             except Exception as error:
                 if call.warn is not None:
                     call.warn(explain(error))
@@ -132,7 +132,6 @@ class SwitchTransaction(Generic[SwitchT]):
         self._read_settings()
         try:
             with (
-                self._hashes.paused(),
                 self.service.loading(listed_name(info), paths, show_in_progress_bar) as recorder,
                 self.timer.timing(recorder),
                 self._finishing_hash(info, recorder),

@@ -14,13 +14,13 @@ from ...timing.recorder import Recorder
 _SOUND: set[FileIdentity] = set()
 
 
-def read_ahead(filename: str, *, is_likely_cached: bool) -> None:
+def prefetch(filename: str, *, is_likely_cached: bool) -> None:
     """The host maps the file and visits it out of order, which a hard disk takes badly. It would not see a hole."""
     if not is_safetensors(filename):  # A pickle is read in order anyway.
         return
     file = FileIdentity.of(filename)
     if not (is_likely_cached and file in _SOUND):
-        Load(file, Recorder(filename)).supply.read_ahead()
+        Load(file, Recorder(filename)).read_into_page_cache(even_if_too_large=True)
         _SOUND.add(file)
 
 

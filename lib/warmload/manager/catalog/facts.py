@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from ...common.errors import CheckpointError, IncompleteError
 from ...common.state import StateFile
 from ...convert.source import open_source
-from ...formats.contents import CHECKPOINT, identify, refuse_add_ons, used_names
+from ...formats.contents import CHECKPOINT, refuse_add_ons
 from ...formats.dtypes import describe_precision
-from ...formats.foreign import is_gguf
 from ...formats.index import RANK_FILE, is_index
-from ...formats.packed import require_plausible
-from ...formats.shards import find_model, header_of, is_parsed_by_us
+from ...formats.shards import find_model
+from ...formats.weight_file import WeightFile
 from ...system.stalls import is_drive_error
 from ...timing.log import explain
 from .folder import Found
@@ -36,15 +35,14 @@ class Facts:
 def examine(found: Found) -> Facts:
     name = found.path.name
     try:
-        if not is_parsed_by_us(name):
-            require_plausible(found.path)
-            return Facts(precision="GGUF" if is_gguf(name) else "pickle", used_bytes=found.size)
         if RANK_FILE.fullmatch(name):
             open_source(found.path)
             problem = f"These {len(found.shards)} files hold slices from several ranks. Merge them to use the model."
             return Facts(used_bytes=found.size, problem=problem)
-        header = header_of(find_model(found.path))
-        contents = identify(header.shapes)
+        file = WeightFile.read(find_model(found.path))
+        if not file.format.is_streamed:
+            return Facts(precision=file.format.name, used_bytes=found.size)
+        header, contents = file.header, file.contents
         refuse_add_ons(name, contents)
     except CheckpointError as error:
         return Facts(
@@ -52,7 +50,7 @@ def examine(found: Found) -> Facts:
         )
     except MemoryError as error:
         return Facts(problem=explain(error), may_pass=True)
-    used = [header.tensors[name] for name in used_names(header.tensors)]
+    used = [header.tensors[name] for name in file.used_names]
     precision = describe_precision((tensor.dtype, tensor.nbytes) for tensor in used)
     architecture = contents.architecture or ""
     if contents.kind == CHECKPOINT and contents.missing_parts:

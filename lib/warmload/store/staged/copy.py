@@ -12,7 +12,7 @@ import torch
 
 from ...formats.header import LENGTH_BYTES, Header, StoredTensor, encode_header, read_header
 from ...system.identity import FileIdentity
-from ..entry import Wanted, can_serve
+from ..layout import Dtypes, dtypes_of
 from .checksums import DamagedCopyError
 
 FORMAT_VERSION = 2
@@ -45,18 +45,9 @@ class Copy:
     def stands_for(self, source: FileIdentity) -> bool:
         return self.source == _as_original(source)
 
-    def serves(self, wanted: Wanted) -> bool:
-        return can_serve(self.tensors, self.source_header, wanted)
-
-    def widened_for(self, wanted: Wanted) -> Wanted:
-        """For a copy that serves its loads and this one, so that two web UIs do not replace each other's."""
-        own, stored = self.dtypes, self.source_header.tensors
-        differing = {name: stored[name].dtype for name, dtype in wanted.items() if own.get(name, dtype) != dtype}
-        return {**own, **wanted, **differing}
-
     @property
-    def dtypes(self) -> Wanted:
-        return {name: tensor.dtype for name, tensor in self.tensors.items()}
+    def dtypes(self) -> Dtypes:
+        return dtypes_of(self.tensors)
 
 
 def version_of(path: Path) -> int | None:

@@ -11,7 +11,7 @@ from ...system.identity import FileIdentity
 from ...system.raw import allocate, as_memoryview
 from ...transfer.spans import BUFFER_BYTES, Span
 from ...transfer.writers import TensorWrite, write_on_cpu
-from ..entry import Wanted, layout_for
+from ..layout import Dtypes, layout_for
 from .checksums import MODULUS, word_sum
 from .copy import encode_copy_header
 
@@ -34,8 +34,8 @@ class Parcel(NamedTuple):
 class Draft:
     """Any thread may `pack`. The rest is for the thread that writes."""
 
-    def __init__(self, source: FileIdentity, header: Header, wanted: Wanted) -> None:
-        self._source = source
+    def __init__(self, source: FileIdentity, header: Header, wanted: Dtypes) -> None:
+        self.source = source
         self._header = header
         self._layout = layout_for(header, wanted)
         self._sums = dict.fromkeys(self._layout, 0)
@@ -87,7 +87,7 @@ class Draft:
         self._idle_buffers.clear()
 
     def _encode(self, sha256: str) -> bytes:
-        return encode_copy_header(self._source, self._header, self._layout, self._sums, sha256)
+        return encode_copy_header(self.source, self._header, self._layout, self._sums, sha256)
 
     def _buffer_for(self, nbytes: int) -> Tensor:
         try:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from ...common.units import GIB, format_bytes
-from ...formats.shards import is_parsed_by_us
+from ...formats.weight_file import format_for
 from .copy import FORMAT_VERSION, version_of
 
 FREE_BYTES_LEFT = 5 * GIB
@@ -49,7 +49,7 @@ class StagingFolder:
 
     def path_for(self, source: Path) -> Path:
         """Each web UI has its own copy of a pickle, since some rename the tensors as they unpack it."""
-        key = os.fsencode(source) + (b"" if is_parsed_by_us(source.name) else self._reader_name.encode())
+        key = os.fsencode(source) + (b"" if format_for(source.name).is_streamed else self._reader_name.encode())
         return self.path / f"warmload-{hashlib.sha256(key).hexdigest()[:32]}.safetensors"
 
     def copies(self) -> list[Kept]:

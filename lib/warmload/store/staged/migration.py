@@ -10,7 +10,7 @@ import torch
 
 from ...common.errors import explaining_os_errors
 from ...formats.header import StoredTensor
-from ...formats.shards import is_parsed_by_us
+from ...formats.weight_file import format_for
 from ...system.files import open_for_reading, read_at
 from ...system.identity import SHARD_STRIDE, FileIdentity
 from ...system.stalls import unless_stalled
@@ -39,7 +39,7 @@ def _stands_for(copy: Copy, source: FileIdentity) -> bool:
     # There the number is the file id, which an overwrite in place keeps.
     if sys.platform == "win32" and any(file.marks.changed_ns > copy.file.marks.born_ns for file in source.files):
         return False
-    if not is_parsed_by_us(source.path.name):  # Only a web UI knows where a pickle has its values.
+    if not format_for(source.path.name).is_streamed:  # Only a web UI knows where a pickle has its values.
         return True
     names = [name for name, tensor in copy.tensors.items() if tensor.nbytes]
     step = max(1, -(-len(names) // _SAMPLED_TENSORS))

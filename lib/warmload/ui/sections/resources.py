@@ -13,7 +13,7 @@ _SHOWN_PROBLEMS = 5
 
 
 def render_gauge(manager: Manager) -> str:
-    cache = manager.service.cache
+    cache = manager.service.store
     holdings = sorted(cache.holdings(), key=lambda holding: holding.file.path)
     held = sum(holding.nbytes for holding in holdings)
     scale = max(1, held, cache.budget_bytes)
@@ -24,7 +24,7 @@ def render_gauge(manager: Manager) -> str:
         segments.append(f'<i class="{colour}" style="width:{100 * holding.nbytes / scale:.2f}%" title="{words}"></i>')
         key.append(f'<span><i class="{colour}"></i>{words}</span>')
     total = f"{format_bytes(held)} of {format_bytes(cache.budget_bytes)}" if held else "Nothing is warm"
-    budget = f"The budget is {format_bytes(cache.budget_bytes)}. {manager.service.budget_reason}"
+    budget = f"The budget is {format_bytes(cache.budget_bytes)}. {manager.service.store.budget_reason}"
     uploads = (
         f"{device}: {method.explanation}."
         for device, method in known_upload_methods().items()
