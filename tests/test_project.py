@@ -8,12 +8,17 @@ import re
 import runpy
 import subprocess
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 from support.host import ROOT
 
 PACKAGE = ROOT / "lib" / "warmload"
+LAYERS = [
+    *("common", "system", "formats", "hub", "timing", "transfer", "convert", "store", "loader", "api", "__init__"),
+    *("manager", "ui", "hosts", "cli", "__main__"),
+]
 
 
 def imports_of(path):
@@ -26,21 +31,41 @@ def imports_of(path):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
+def folder_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def test_only_the_entry_points_lie_at_the_top():
+    assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py", "api.py"}
+    assert set(map(folder_of, PACKAGE.rglob("*.py"))) == {*LAYERS}
+
+
+def test_each_folder_imports_only_from_those_above_it():
+    upwards = [
+        (path.name, name)
+        for path in PACKAGE.rglob("*.py")
+        for name in imports_of(path)
+        if (parts := name.split("."))[0] == "warmload" and parts[1] in LAYERS[LAYERS.index(folder_of(path)) + 1 :]
+    ]
+    assert upwards == []
+
+
 @pytest.mark.parametrize(
     ("imported", "allowed"),
     [
-        (("modules.", "launch."), {"hosts"}),
-        (("warmload.hosts.",), {"hosts", "cli"}),
-        (("warmload.ui.", "gradio.", "fastapi."), {"hosts", "ui"}),
+        (("modules.", "modules_forge.", "backend.", "ldm_patched.", "launch."), {"hosts"}),
+        (("gradio.", "fastapi.", "starlette."), {"hosts", "ui"}),
     ],
 )
-def test_imports_point_one_way(imported, allowed):
-    importers = {
-        path.relative_to(PACKAGE).parts[0]
-        for path in PACKAGE.rglob("*.py")
-        if any(f"{name}.".startswith(imported) for name in imports_of(path))
-    }
-    assert importers == allowed
+def test_who_imports_a_web_ui(imported, allowed):
+    importers = (path for path in PACKAGE.rglob("*.py") if any(f"{n}.".startswith(imported) for n in imports_of(path)))
+    assert set(map(folder_of, importers)) == allowed
+
+
+def test_no_class_name_is_used_twice():
+    nodes = (node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes())))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_library_imports_without_gradio_or_a_web_ui():

@@ -59,14 +59,14 @@ def examine(found: Found) -> Facts:
     return Facts(architecture, precision + " with EMA" * has_ema, sum(tensor.nbytes for tensor in used))
 
 
-class _Row(NamedTuple):
+class _Remembered(NamedTuple):
     size: int
     modified_ns: int
     facts: Facts
     mark: str | None  # Format 1 has none.
 
 
-_Known = dict[str, _Row]  # By path.
+_Known = dict[str, _Remembered]  # By path.
 
 
 class KnownFacts:
@@ -93,7 +93,7 @@ class KnownFacts:
 
     def learn(self, found: Found) -> Facts:
         facts = examine(found)
-        self._known[str(found.path)] = _Row(found.size, found.modified_ns, facts, found.mark)
+        self._known[str(found.path)] = _Remembered(found.size, found.modified_ns, facts, found.mark)
         self._has_news |= not facts.problem
         return facts
 
@@ -120,5 +120,7 @@ def _parse(rows: Any) -> _Known:
     return {path: _parse_row(*row) for path, row in rows.items()}
 
 
-def _parse_row(size: Any, modified_ns: Any, architecture: Any, precision: Any, nbytes: Any, mark: Any = None) -> _Row:
-    return _Row(int(size), int(modified_ns), Facts(str(architecture), str(precision), int(nbytes)), mark)
+def _parse_row(
+    size: Any, modified_ns: Any, architecture: Any, precision: Any, nbytes: Any, mark: Any = None
+) -> _Remembered:
+    return _Remembered(int(size), int(modified_ns), Facts(str(architecture), str(precision), int(nbytes)), mark)
