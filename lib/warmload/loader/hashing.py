@@ -25,7 +25,7 @@ _SECONDS_TO_STOP = 2  # It may be waiting for a lost mount.
 
 
 class HashJob(Job):
-    """Hashes beside a load without ever slowing it.
+    """A file's SHA-256, computed beside a load without ever slowing it.
 
     SHA-256 needs every byte in order. Where the load skips a range or outruns the hash, the job
     stops taking bytes, and after `finish` reads the rest itself, in its turn.

@@ -39,7 +39,7 @@ _NEARLY_ALL = 0.99  # Files of one architecture differ in small tensors, such as
 
 
 class Load:
-    """Creating one checks the header and touches nothing. `fill` then writes the weights.
+    """A file on its way into a model. Creating one checks the header, and `fill` then writes the weights.
 
     A pickle comes with an `unpacker`, which is called only if neither the RAM cache nor a staged copy serves.
     """

@@ -22,7 +22,7 @@ from .stage_job import StageJob
 
 
 class Staging:
-    """Pass one to `load_file` or `load_into`. Threads and processes may share a folder.
+    """The staged copies in one folder, to pass to `load_file` or `load_into`. Threads and processes may share it.
 
     Trouble with the folder never fails a load. `problem` then says what it was.
     """

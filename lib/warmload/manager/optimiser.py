@@ -32,6 +32,8 @@ _WORTH_SHARE = 0.01
 
 
 class Offer(NamedTuple):
+    """A conversion that the user has yet to confirm."""
+
     plan: ConversionPlan
     output: Path
     text: str

@@ -11,6 +11,8 @@ FORMAT_VERSION = 1
 
 
 class Pins:
+    """The pinned names, and their state file."""
+
     def __init__(self, state_folder: Path) -> None:
         self.file: StateFile[list[str]] = StateFile(state_folder / "pins.json", FORMAT_VERSION, _parse, [])
         self.names = tuple(self.file.read())  # The oldest first.

@@ -17,6 +17,8 @@ NEEDS_ONE_FILE = "This web UI needs a checkpoint in one file. Merge the shards t
 
 @dataclass
 class Row:
+    """One checkpoint in the table, and in `GET models`."""
+
     name: str
     state: str
     pinned: bool

@@ -20,6 +20,8 @@ _STAGING_SECONDS = 3  # Another process may have added or removed a copy.
 
 
 class Upkeep:
+    """The thread that passes changes in the catalog on to the host, the pins and the cache."""
+
     def __init__(self, service: Service, host: Host, catalog: Catalog, warming: Warming) -> None:
         self._service = service
         self._host = host

@@ -17,6 +17,8 @@ class Claim(Enum):
 
 
 class _Use(NamedTuple):
+    """When a file was last loaded, and after which."""
+
     time: int
     after: FileIdentity | None
 

@@ -16,6 +16,8 @@ _NEGLIGIBLE_SECONDS = 0.001
 
 @dataclass(frozen=True)
 class Progress:
+    """How far the running phase has come."""
+
     done_bytes: int
     total_bytes: int
     seconds: float
@@ -29,7 +31,7 @@ class Progress:
 
 
 class Recorder:
-    """Each `mark` claims all the time since the one before, so the phases add up to the wall time."""
+    """The record of a running load. Each `mark` claims the time since the last, so phases add up to the wall time."""
 
     def __init__(self, checkpoint: str, before_each_read: Callable[[], None] = lambda: None) -> None:
         """A read in the background waits in `before_each_read`, or is stopped by what that raises."""

@@ -41,6 +41,8 @@ def refuse_other_sites(app: FastAPI, below: str, allowed: AllowedOrigins) -> Non
 
 @dataclass
 class _Guard:
+    """The middleware that answers such a request with 403."""
+
     app: ASGIApp
     below: str
     allowed: AllowedOrigins

@@ -17,6 +17,8 @@ from .sections.table import ROWS_A_PAGE, render_pager, render_table
 
 @dataclass(frozen=True)
 class Query:
+    """What the page asks for in one poll."""
+
     is_shown: bool  # On the other tabs, only progress and the dropdown matter.
     search: str
     order: str

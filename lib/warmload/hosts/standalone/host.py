@@ -22,6 +22,8 @@ from ...timing.report import BUILD
 
 
 class StandaloneHost(Host):
+    """The host of `warmload ui`: a set of tensors on a device, with no model around them."""
+
     loads_shards = True
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype | None, state_folder: Path) -> None:

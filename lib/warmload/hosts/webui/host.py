@@ -24,6 +24,8 @@ _NOT_CHECKPOINTS = (".vae.ckpt", ".vae.safetensors")
 
 
 class WebUiHost(Host):
+    """A web UI's folders, dropdown and jobs, for the manager."""
+
     def __init__(self, name: str, extensions: tuple[str, ...], service: Service, hashes: Hashes) -> None:
         self.limitations: list[str] = []
         self.settings_problems: list[str] = []

@@ -20,6 +20,8 @@ _FEW = 50
 
 @dataclass(frozen=True)
 class Model:
+    """One checkpoint of the list."""
+
     name: str
     folder: Path  # The models folder that lists it.
     found: Found
@@ -51,7 +53,7 @@ class Model:
 
 
 class Catalog:
-    """`models` is replaced whole, so readers need no lock. Nothing here delays a start or a load.
+    """The list of checkpoints. `models` is replaced whole, so readers need no lock, and no start or load waits.
 
     Each folder's headers are read by a thread of its own, so that a stalled mount holds up no other.
     While `is_loading`, the disk is left alone. While `is_working`, only the headers of new files and

@@ -14,6 +14,8 @@ _WRITES = {"modified", "attrib", "closed"}
 
 
 class Events:
+    """The watchdog observer of one models folder and the folders that it links to."""
+
     def __init__(self, accepts: Accepts, on_hint: Callable[[], None]) -> None:
         self._accepts = accepts
         self._on_hint = on_hint

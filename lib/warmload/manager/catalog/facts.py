@@ -24,6 +24,8 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class Facts:
+    """What the table shows of a file's header."""
+
     architecture: str = ""
     precision: str = ""
     used_bytes: int = 0  # What it takes in RAM as stored.
@@ -60,6 +62,8 @@ def examine(found: Found) -> Facts:
 
 
 class _Remembered(NamedTuple):
+    """The facts of one version of a file."""
+
     size: int
     modified_ns: int
     facts: Facts
@@ -70,7 +74,7 @@ _Known = dict[str, _Remembered]  # By path.
 
 
 class KnownFacts:
-    """Problems are not stored: they may pass, and finding one again takes a single small read."""
+    """The facts of each file. Problems are not stored: they may pass, and take one small read to find again."""
 
     def __init__(self, state_folder: Path) -> None:
         self.file: StateFile[_Known] = StateFile(state_folder / "headers.json", FORMAT_VERSION, _parse, {})

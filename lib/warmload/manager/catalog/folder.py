@@ -22,6 +22,8 @@ _RECENT_SECONDS = 24 * 3600
 
 
 class Found(NamedTuple):
+    """A file as a scan has seen it."""
+
     path: Path
     size: int
     modified_ns: int
@@ -37,6 +39,8 @@ class Found(NamedTuple):
 
 @dataclass
 class Scan:
+    """The result of one look through a folder."""
+
     files: dict[str, Found] = field(default_factory=dict)  # By the path below the folder, with forward slashes.
     problems: dict[str, str] = field(default_factory=dict)  # By subfolder. The folder itself is "".
     linked_folders: set[str] = field(default_factory=set)  # The real paths that links lead to.

@@ -19,6 +19,8 @@ _STALLED_SECONDS = 20
 
 @dataclass(frozen=True)
 class Folder:
+    """A models folder as the tab shows it."""
+
     path: Path
     storage: str
     method: str
@@ -27,6 +29,8 @@ class Folder:
 
 
 class FolderWatch:
+    """The thread that scans one folder again after each event, or every few seconds."""
+
     def __init__(
         self, path: Path, accepts: Accepts, on_change: Callable[[], None], may_poll: Callable[[], bool]
     ) -> None:

@@ -35,6 +35,8 @@ class Original(NamedTuple):
 
 @dataclass(frozen=True)
 class Copy:
+    """A staged copy, as its header describes it."""
+
     file: FileIdentity
     tensors: dict[str, StoredTensor]
     sums: dict[str, int]

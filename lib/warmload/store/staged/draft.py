@@ -19,6 +19,8 @@ _ALIGNMENT = 8
 
 
 class Run(NamedTuple):
+    """Consecutive bytes of one tensor of the copy."""
+
     name: str
     offset: int  # From the start of the copy's data.
     raw: Tensor
@@ -32,7 +34,7 @@ class Parcel(NamedTuple):
 
 
 class Draft:
-    """Any thread may `pack`. The rest is for the thread that writes."""
+    """A copy that is being written. Any thread may `pack`, and the rest is for the thread that writes."""
 
     def __init__(self, source: FileIdentity, header: Header, wanted: Dtypes) -> None:
         self.source = source

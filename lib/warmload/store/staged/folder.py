@@ -34,6 +34,8 @@ class BeingWrittenError(Exception):
 
 
 class Kept(NamedTuple):
+    """A finished copy in the folder."""
+
     path: Path
     size: int
     used_ns: int
@@ -41,6 +43,8 @@ class Kept(NamedTuple):
 
 
 class StagingFolder:
+    """The folder of copies, within its limit."""
+
     def __init__(self, path: Path, limit_bytes: int, reader_name: str) -> None:
         self.path = path
         self.limit_bytes = limit_bytes
