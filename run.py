@@ -22,8 +22,9 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 TESTED_TORCH = "torch==2.13.0"
 APP_MODULES = ("filelock", "gradio", "huggingface_hub", "numpy", "psutil", "safetensors", "torch", "tqdm")
+TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]  # Only for a whole run: the acceptance tests share their web UIs.
 EXTRA_MODULES = {
-    "test": ("accelerate", "httpx", "pytest", "watchdog"),
+    "test": ("accelerate", "httpx", "pytest", "watchdog", "xdist"),
     "lint": ("mypy", "playwright", "ruff"),
     "peers": ("fastsafetensors", "flashpack", "matplotlib", "runai_model_streamer"),
 }
@@ -57,7 +58,8 @@ def main(arguments: list[str]) -> int:
         sys.exit("The other loaders need Linux. With --alone, this runs anywhere.")
     python = python_for(extra)
     if command == "test":
-        return subprocess.call([python, "-m", "pytest", *rest], cwd=ROOT)
+        sharing_cores = {**os.environ, "OMP_WAIT_POLICY": "PASSIVE"}  # Otherwise torch's idle threads spin.
+        return subprocess.call([python, "-m", "pytest", *(rest or TWO_WORKERS)], cwd=ROOT, env=sharing_cores)
     if command == "lint":
         checks = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"])
         return max(subprocess.call([python, "-m", *check], cwd=ROOT) for check in checks)

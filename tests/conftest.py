@@ -29,6 +29,9 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup():
     """Frees the last test's models. After a large import, freezing spares later collections the walk through it."""
+    for value in getattr(sys.modules.get("fastapi.dependencies.models"), "__dict__", {}).values():
+        if hasattr(value, "cache_clear"):  # FastAPI remembers each route, and with it a web UI's models.
+            value.cache_clear()
     gc.collect()
     if len(gc.get_objects()) > 50_000:
         gc.freeze()

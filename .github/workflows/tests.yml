@@ -52,5 +52,5 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.10"
-      - run: python -m pip install -r .ci/a1111-pins.txt playwright pytest watchdog
+      - run: python -m pip install -r .ci/a1111-pins.txt playwright pytest pytest-xdist watchdog
       - run: python run.py test

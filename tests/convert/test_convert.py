@@ -10,7 +10,7 @@ import safetensors
 import safetensors.torch
 import torch
 from support.files import FLOATS, differences, noise, weights, write, write_rank, write_shards
-from support.killing import kill_when_it_hangs
+from support.processes import kill_when_it_hangs
 
 from warmload import CheckpointError, load_file
 from warmload.cli import main

@@ -14,7 +14,7 @@ import safetensors
 import safetensors.torch
 import torch
 from support.files import FLOATS, differences, module_for, noise, replace_with_older, weights, write, write_shards
-from support.killing import kill_when_it_hangs
+from support.processes import kill_when_it_hangs
 from support.waiting import wait_until
 
 from warmload import CheckpointError, Staging, WarmCache, load_file, load_into

@@ -1,9 +1,5 @@
 """The host of `warmload ui`: in this process, or as the command."""
 
-import os
-import re
-import subprocess
-import sys
 import tempfile
 import threading
 from contextlib import contextmanager
@@ -11,9 +7,10 @@ from pathlib import Path
 
 import torch
 
+from support.processes import running
 from warmload.hosts.standalone.host import StandaloneHost
 
-_LIB = Path(__file__).parents[2] / "lib"
+_MAIN = "import runpy; runpy.run_module('warmload', run_name='__main__')"
 
 
 @contextmanager
@@ -37,11 +34,7 @@ def join_our_threads():
 
 @contextmanager
 def serving(scratch, *arguments):
-    environment = os.environ | {"PYTHONPATH": str(_LIB), "TMPDIR": str(scratch), "TEMP": str(scratch)}
-    environment |= {"XDG_STATE_HOME": str(scratch), "LOCALAPPDATA": str(scratch)}
-    command = [sys.executable, "-m", "warmload", "ui", "--port", "0", "--device", "cpu", *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
-        try:
-            yield next(match[0] for line in server.stdout if (match := re.search(r"http://127\.0\.0\.1:\d+", line)))
-        finally:
-            server.terminate()
+    environment = dict.fromkeys(("TMPDIR", "TEMP", "XDG_STATE_HOME", "LOCALAPPDATA"), str(scratch))
+    command = ["ui", "--port", "0", "--device", "cpu", *arguments]
+    with running(_MAIN, command, r"http://127\.0\.0\.1:\d+(?=\D)", environment) as (_, url):
+        yield url
