@@ -17,7 +17,7 @@ from support.files import noise, write
 from support.waiting import wait_until
 
 from warmload.convert import output
-from warmload.manager.catalog import arrivals, facts, folder, watch
+from warmload.manager.catalog import facts, folder, watch
 from warmload.manager.catalog.catalog import Catalog
 from warmload.manager.catalog.events import Events
 from warmload.system.drives import NETWORK, Storage
@@ -31,9 +31,8 @@ def sd1(dtype=torch.float16):
 
 
 @pytest.fixture(autouse=True)
-def brisk(monkeypatch):
+def brisk(monkeypatch, short_waits):
     monkeypatch.setattr(watch, "POLL_SECONDS", 0.1)
-    monkeypatch.setattr(arrivals, "SETTLE_SECONDS", 0.3)
 
 
 @pytest.fixture
@@ -99,7 +98,7 @@ def test_linked_folders_and_files_are_followed_but_not_into_a_loop(models, tmp_p
     with following(models) as catalog:
         wait_for(catalog, "a.safetensors", "link.safetensors")
         (models / "linked").symlink_to(tmp_path / "other")
-        time.sleep(0.6)  # So that the next file is heard of through the link's own watch.
+        time.sleep(0.3)  # So that the next file is heard of through the link's own watch.
         write(tmp_path / "other" / "b.safetensors", sd1())
         wait_for(catalog, "a.safetensors", "link.safetensors", "linked/b.safetensors")
         target.unlink()
@@ -120,7 +119,7 @@ def test_a_download_is_incomplete_until_it_is_whole(models, method, style):
         wait_until(lambda: "b.safetensors" in catalog.models and catalog.models["b.safetensors"].facts)
         with path.open("r+b") as download:
             download.write(whole[:100_000])
-        time.sleep(1)  # The download stalls for longer than a file needs to settle.
+        time.sleep(0.5)  # The download stalls for longer than a file needs to settle.
         assert catalog.models["b.safetensors"].problem.startswith("Incomplete")
         with path.open("r+b") as download:
             download.write(whole)
@@ -134,7 +133,7 @@ def test_a_download_that_is_first_seen_at_its_full_size_is_incomplete(models, me
         (models / "b.part").write_bytes(whole[:100_000].ljust(len(whole), b"\0"))
         (models / "b.part").rename(models / "b.safetensors")
         wait_until(lambda: "b.safetensors" in catalog.models)
-        time.sleep(1)
+        time.sleep(0.5)
         assert catalog.models["b.safetensors"].is_incomplete
 
 
@@ -143,7 +142,7 @@ def test_a_file_that_its_writer_holds_is_incomplete_until_it_lets_go(models, mon
     with following(models) as catalog:
         write(models / "b.part", sd1()).rename(path)
         wait_until(lambda: "b.safetensors" in catalog.models and catalog.models["b.safetensors"].facts)
-        time.sleep(1)
+        time.sleep(0.5)
         assert catalog.models["b.safetensors"].problem == "Incomplete: b.safetensors is still being written."
         held.clear()
         wait_for(catalog, "a.safetensors", "b.safetensors")
@@ -240,10 +239,10 @@ def test_a_folder_that_was_moved_in_is_watched_too(models, tmp_path):
     (outside := tmp_path / "xl").mkdir()
     write(outside / "b.safetensors", sd1())
     with following(models) as catalog:
-        time.sleep(0.6)  # So that the watches are older than the move.
+        time.sleep(0.3)  # So that the watches are older than the move.
         outside.rename(models / "xl")
         wait_for(catalog, "a.safetensors", "xl/b.safetensors")
-        time.sleep(0.6)  # So that no scan is still due.
+        time.sleep(0.3)  # So that no scan is still due.
         write(models / "xl" / "c.safetensors", sd1())
         wait_for(catalog, "a.safetensors", "xl/b.safetensors", "xl/c.safetensors")
 
@@ -252,11 +251,11 @@ def test_a_models_folder_that_is_swapped_for_another_is_followed(models, tmp_pat
     (other := tmp_path / "other").mkdir()
     write(other / "b.safetensors", sd1())
     with following(models) as catalog:
-        time.sleep(0.6)
+        time.sleep(0.3)
         models.rename(tmp_path / "old")
         other.rename(models)
         wait_for(catalog, "b.safetensors")
-        time.sleep(0.6)
+        time.sleep(0.3)
         write(models / "c.safetensors", sd1())
         wait_for(catalog, "b.safetensors", "c.safetensors")
 
@@ -302,7 +301,7 @@ def test_headers_are_read_once_and_an_idle_folder_is_left_alone(models, monkeypa
         wait_for(catalog, "a.safetensors")
         wait_until(lambda: len(scans) == 2)  # The second follows the setting of the watch.
         (models / "a.safetensors").read_bytes()
-        time.sleep(1)
+        time.sleep(0.5)
         assert len(scans) == 2
 
 
