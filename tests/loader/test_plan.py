@@ -27,10 +27,10 @@ def steps(plan):
         ("abc", Inventory(), [(FILE, "abc")]),
         ("abc", Inventory(cached="abc"), [(RAM, "abc")]),
         ("abc", Inventory(cached="abc", staged=dtypes("abc")), [(RAM, "abc")]),
-        ("abc", Inventory(cached="a", cache_room="b"), [(RAM, "a"), (FILE, "bc")]),
+        ("abc", Inventory(cached="a", to_cache="b"), [(RAM, "a"), (FILE, "bc")]),
         ("abc", Inventory(cached="a", staged=dtypes("bc")), [(RAM, "a"), (STAGED, "bc")]),
         ("ab", Inventory(), [(FILE, "ab")]),
-        ("ab", Inventory(cache_room="abc"), [(FILE, "abc")]),
+        ("ab", Inventory(to_cache="abc"), [(FILE, "abc")]),
         ("abc", Inventory(staged=dtypes("ab")), [(FILE, "abc")]),
         ("abc", Inventory(staged=dtypes("abc", HALF)), [(FILE, "abc")]),
         ("abc", Inventory(unpacked="abc", staged=dtypes("abc")), [(UNPACKED, "abc")]),
@@ -57,10 +57,10 @@ def test_a_pickle_is_unpacked_unless_a_copy_serves():
 @pytest.mark.parametrize(
     ("inventory", "expected", "fills_page_cache"),
     [
-        (Inventory(cache_room="abc", page_cache_room=999), "abc", False),
-        (Inventory(cache_room="a", page_cache_room=300), "abc", True),
-        (Inventory(cache_room="a", page_cache_room=299), "a", False),
-        (Inventory(cached="a", page_cache_room=200), "bc", True),
+        (Inventory(to_cache="abc", page_cache_bytes=999), "abc", False),
+        (Inventory(to_cache="a", page_cache_bytes=300), "abc", True),
+        (Inventory(to_cache="a", page_cache_bytes=299), "a", False),
+        (Inventory(cached="a", page_cache_bytes=200), "bc", True),
         (Inventory(), "", False),
     ],
     ids=range(5),
@@ -74,14 +74,15 @@ def test_a_prefetch_reads_only_what_would_stay(inventory, expected, fills_page_c
     ("header", "there", "keeps", "hashes", "stages"),
     [
         (HEADER, {"cached": "ab"}, False, False, {}),
-        (HEADER, {"cache_room": "ab"}, True, True, dtypes("ab", HALF)),
+        (HEADER, {"to_cache": "ab"}, True, True, dtypes("ab", HALF)),
         (HEADER, {"staged": dtypes("ab")}, False, False, {}),
         (HEADER, {"staged": dtypes("bc", BRAIN)}, False, True, {"a": HALF, "b": FULL, "c": BRAIN}),
         (HEADER, {"unpacked": "ab"}, False, False, dtypes("ab", HALF)),
         (HEADER, {"unpacked": "ab", "staged": dtypes("c")}, False, False, {}),
+        (HEADER, {"unpacked": "ab", "unpacked_is_staged": True}, False, False, {}),
         (PICKLE, {}, False, False, dtypes("ab", HALF)),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_else_gets_the_bytes(header, there, keeps, hashes, stages):
     plan = plan_load(header, "ab", dtypes("ab", HALF), Inventory(**there, may_stage=True, needs_hash=True))

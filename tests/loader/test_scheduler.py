@@ -50,6 +50,13 @@ def test_jobs_wait_for_a_load_and_then_go_by_priority(scheduler):
     assert reads_in_the_end(scheduler) == "ppqqiihhcc"
 
 
+def test_the_hash_of_a_model_that_is_chosen_again_goes_first(scheduler):
+    with scheduler.foreground():
+        first, _ = (Reader(scheduler, name, Priority.HASH) for name in "ab")
+        scheduler.renew(first)
+    assert reads_in_the_end(scheduler) == "aabb"
+
+
 def test_a_more_urgent_job_gets_the_drive_within_one_read(scheduler):
     Reader(scheduler, "s", Priority.STAGE, gate := threading.Event())
     wait_until(lambda: scheduler.reads)

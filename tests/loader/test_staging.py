@@ -19,13 +19,16 @@ from support.waiting import wait_until
 
 from warmload import CheckpointError, Staging, WarmCache, load_file, load_into
 from warmload.loader import run, stage_job
+from warmload.loader.hashing import HashJob
 from warmload.loader.load import Load
 from warmload.loader.plan import Origin
 from warmload.manager import staging_options
 from warmload.manager.staging_options import parse_staging
+from warmload.store.layout import can_serve
 from warmload.store.staged import draft, folder
 from warmload.store.staged.checksums import MODULUS, word_sum
 from warmload.store.staged.copy import read_copy
+from warmload.store.staged.draft import Draft
 from warmload.system import stalls
 from warmload.system.identity import FileIdentity
 from warmload.timing.recorder import Recorder
@@ -331,8 +334,8 @@ def test_a_copy_of_each_format_opens(version):
     copy = read_copy(sample := Path(__file__).parents[1] / "support" / "stored" / version / "staged.safetensors")
     assert (copy.source.path.name, copy.source.size, len(copy.sha256)) == ("a.safetensors", 200, 64)
     assert (copy.source_header.shapes, copy.source_header.metadata) == ({"ema": (2,), "w": (2, 3)}, {"title": "x"})
-    assert copy.dtypes["w"] == torch.float16
-    assert not copy.serves({"w": torch.float32})
+    assert can_serve(copy.dtypes, copy.source_header, {"w": torch.float16})
+    assert not can_serve(copy.dtypes, copy.source_header, {"w": torch.float32})
     _, _, _, start, end = copy.tensors["w"]
     assert word_sum(memoryview(sample.read_bytes()[start:end]), start) == copy.sums["w"]
 
@@ -405,3 +408,17 @@ def test_a_link_on_a_sleeping_drive_is_followed_once_the_drive_answers(tmp_path,
     has_woken.set()
     with pytest.raises(ValueError, match="inside a models folder"):
         wait_until(lambda: not parse_staging(inside, 5, [models]))
+
+
+def test_a_folder_that_hangs_holds_up_no_read_of_the_originals_drive(path, fast, monkeypatch):
+    is_stuck, answers, write_parcel = threading.Event(), threading.Event(), Draft.write
+    monkeypatch.setattr(stage_job, "_BACKLOG_PARCELS", 0)  # All is fetched after the load.
+    monkeypatch.setattr(Draft, "write", lambda *args: is_stuck.set() or (answers.wait(60) and write_parcel(*args)))
+    load_file(path, staging=(staging := Staging(fast, 10**9)))
+    try:
+        assert is_stuck.wait(30)
+        (job := HashJob(staging.scheduler, FileIdentity.of(path))).finish()
+        assert job.wait(30)
+    finally:
+        answers.set()
+    assert staging.wait(60)

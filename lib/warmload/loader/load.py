@@ -28,7 +28,7 @@ from ..transfer.spans import header_for
 from ..transfer.transfer import Destinations, Transfer
 from .hashing import HashJob
 from .plan import Inventory, LoadPlan, Origin, plan_load, plan_page_cache_read
-from .recording import record_failure, record_run, surplus_bytes
+from .recording import record_failure, record_step, surplus_bytes
 from .run import Resources, StepResult, run
 from .stage_job import StageJob
 from .staging import Staging
@@ -41,7 +41,10 @@ _NEARLY_ALL = 0.99  # Files of one architecture differ in small tensors, such as
 class Load:
     """A file on its way into a model. Creating one checks the header, and `fill` then writes the weights.
 
-    A pickle comes with an `unpacker`, which is called only if neither the RAM cache nor a staged copy serves.
+    A pickle, such as a .ckpt, comes with an `unpacker`. It reads the whole file, already for the header, and is called
+    only if neither the RAM cache nor a staged copy serves.
+
+    Throughout, `needed` are the tensors that go into the model, and `wanted` those and all others worth keeping.
     """
 
     def __init__(
@@ -90,7 +93,7 @@ class Load:
         }
         wanted = {**needed, **as_stored(self.header, keep)} if self._store and keep else needed
         with self._lease(needed, wanted) as lease, lease.locking_pages(transfer.gpu):
-            self._load(needed, wanted, transfer, lease)
+            self._serve(needed, wanted, transfer, lease)
         if self._store is not None:
             self._store.note_use(self._identity)
         if transfer.was_moved:
@@ -119,13 +122,13 @@ class Load:
         with self._lease(wanted, wanted) as lease:
             if not lease.is_hit:
                 room = measure_memory(lease.entry.untouched_bytes if lease.entry else 0).available
-                self._load({}, wanted, Transfer({}, make_writer), lease, page_cache_room=room)
+                self._serve({}, wanted, Transfer({}, make_writer), lease, page_cache_bytes=room)
 
     def read_into_page_cache(self, *, even_if_too_large: bool = False) -> bool:
         """Reads the whole file in order, for a reader that maps it. False if it would not stay there."""
         if not even_if_too_large and self._identity.size > measure_memory().available:
             return False
-        self._run(plan_page_cache_read(needs_hash=self._needs_hash), Transfer({}, make_writer))
+        self._run_and_record(plan_page_cache_read(needs_hash=self._needs_hash), Transfer({}, make_writer))
         return True
 
     def peek(self, name: str) -> Tensor:
@@ -134,23 +137,18 @@ class Load:
         needed = as_stored(self.header, [name])
         with self._lease(needed) as lease:
             inventory = Inventory(cached=lease.cached)
-            self._plan_and_run(
+            self._run_with_fallback(
                 needed, needed, inventory, Transfer({name: tensor}, make_writer), lease.entry, Recorder("")
             )
         return tensor
 
     def unpack(self, names: Collection[str]) -> dict[str, Tensor]:
         """Real tensors as stored, for a host that must see values first. `fill` then takes them from here."""
-        if not self._unpacked and self._unpacker is not None:
-            tensors = self._call_unpacker(self._unpacker)
-            if header_for(tensors).shapes != self.header.shapes:
-                self._discard_copy()
-                raise CheckpointError(f"The web UI now unpacks {self.file.name} differently. Load it again.")
-            self._unpacked = tensors
-        elif not self._unpacked:
+        self._require_unpickled()
+        if not self._unpacked:
             tensors, needed = {name: self.header.tensors[name].empty() for name in names}, as_stored(self.header, names)
             inventory = Inventory(needs_hash=self._needs_hash)
-            (result,) = self._plan_and_run(needed, needed, inventory, Transfer(tensors, make_writer))
+            (result,) = self._run_with_fallback(needed, needed, inventory, Transfer(tensors, make_writer))
             if result.origin is Origin.FILE:
                 self._unpacking = result.reading
             self._unpacked = tensors
@@ -177,6 +175,15 @@ class Load:
             return WeightFile.read(self._identity, file_format)
         self._unpacked = self._call_unpacker(self._unpacker)
         return WeightFile(self._identity, file_format, header_for(self._unpacked))
+
+    def _require_unpickled(self) -> None:
+        """A pickle's header may have come from the RAM cache or a copy, so that it is unpacked only now."""
+        if not self._unpacked and self._unpacker is not None:
+            tensors = self._call_unpacker(self._unpacker)
+            if header_for(tensors).shapes != self.header.shapes:
+                self._discard_copy()
+                raise CheckpointError(f"The web UI now unpacks {self.file.name} differently. Load it again.")
+            self._unpacked = tensors
 
     def _call_unpacker(self, unpacker: Unpacker) -> dict[str, Tensor]:
         size = self._identity.size
@@ -212,30 +219,36 @@ class Load:
 
     # Planning and running
 
-    def _load(self, needed: Dtypes, wanted: Dtypes, transfer: Transfer, lease: Lease, page_cache_room: int = 0) -> None:
+    def _serve(
+        self, needed: Dtypes, wanted: Dtypes, transfer: Transfer, lease: Lease, page_cache_bytes: int = 0
+    ) -> None:
         recorder = self._recorder
         if lease.is_hit:
             recorder.source = "ram"
-            self._run(plan_load(self.header, needed, wanted, Inventory(lease.cached)), transfer, lease.entry)
+            if needed:
+                self._run_and_record(
+                    plan_load(self.header, needed, wanted, Inventory(lease.cached)), transfer, lease.entry
+                )
             return
         self._note_shortfall(lease)
         recorder.source, recorder.evidence.staging_is_on = "disk", self._staging is not None
         came_from_copy = bool(self._unpacked) and not self._unpacking.bytes
         inventory = Inventory(
             cached=lease.cached,
-            cache_room=lease.room,
-            page_cache_room=page_cache_room,
-            may_stage=self._staging is not None and not came_from_copy,
+            to_cache=lease.room,
+            page_cache_bytes=page_cache_bytes,
+            may_stage=self._staging is not None,
+            unpacked_is_staged=came_from_copy,
             needs_hash=self._needs_hash,
         )
-        origin = self._plan_and_run(needed, wanted, inventory, transfer, lease.entry)[-1].origin
+        origin = self._run_with_fallback(needed, wanted, inventory, transfer, lease.entry)[-1].origin
         self.forget_unpacked()
         if origin is Origin.STAGED or (origin is Origin.UNPACKED and came_from_copy):
             recorder.source = "staged"
         if lease.cached:
             self._require_very_same_file()
 
-    def _plan_and_run(
+    def _run_with_fallback(
         self,
         needed: Dtypes,
         wanted: Dtypes,
@@ -245,16 +258,16 @@ class Load:
         recorder: Recorder | None = None,
     ) -> list[StepResult]:
         """If the staged copy fails, a second plan does without it, and overwrites what it has left."""
-        is_cached = needed and needed.keys() <= set(inventory.cached) and not inventory.cache_room
+        is_cached = needed and needed.keys() <= set(inventory.cached) and not inventory.to_cache
         copy = None if is_cached else self._copy
         inventory = replace(inventory, unpacked=set(self._unpacked), staged=copy.dtypes if copy else {})
         plan = plan_load(self.header, needed, wanted, inventory)
         if plan.origin is not Origin.STAGED:
-            return self._run(plan, transfer, entry, recorder)
+            return self._run_and_record(plan, transfer, entry, recorder)
         assert self._staging is not None
         assert copy is not None
         try:
-            results = self._run(plan, transfer, entry, recorder)
+            results = self._run_and_record(plan, transfer, entry, recorder)
         except StalledError:
             self._copy = None
             self._recorder.note("The staging folder did not answer, so the original was used.")
@@ -263,16 +276,16 @@ class Load:
         else:
             self._staging.note_use(copy)
             return results
-        if entry is not None and inventory.cache_room:
+        if entry is not None and inventory.to_cache:
             entry.begin_filling()
-        return self._plan_and_run(needed, wanted, inventory, transfer, entry, recorder)
+        return self._run_with_fallback(needed, wanted, inventory, transfer, entry, recorder)
 
-    def _run(
+    def _run_and_record(
         self, plan: LoadPlan, transfer: Transfer, entry: Entry | None = None, recorder: Recorder | None = None
     ) -> list[StepResult]:
         recorder = recorder or self._recorder
         if plan.origin is Origin.UNPACKED:
-            self.unpack(())
+            self._require_unpickled()
         elif plan.origin is Origin.FILE:
             self.forget_unpacked()
         if plan.hashes:
@@ -292,12 +305,14 @@ class Load:
                 on_progress=recorder.advance,
                 before_each_read=recorder.before_each_read,
             )
+            results: list[StepResult] = []
             try:
-                results = run(plan, resources)
+                for result in run(plan, resources):
+                    record_step(recorder, plan, result)
+                    results.append(result)
             except BaseException:
-                record_failure(recorder, plan)
+                record_failure(recorder, plan, plan.steps[min(len(results), len(plan.steps) - 1)].origin)
                 raise
-        record_run(recorder, results)
         return results
 
     @contextmanager

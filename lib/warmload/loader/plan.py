@@ -22,9 +22,10 @@ class Inventory:
     """What there is of a file outside the original, and what would take more of it."""
 
     cached: Collection[str] = ()  # In the RAM cache, in a precision that serves this load.
-    cache_room: Collection[str] = ()  # Those that the RAM cache has made room for.
-    page_cache_room: int = 0  # Bytes, for a prefetch that the RAM cache has too little room for.
+    to_cache: Collection[str] = ()  # Those that the RAM cache has made room for.
+    page_cache_bytes: int = 0  # Free, for a prefetch that the RAM cache has too little room for.
     unpacked: Collection[str] = ()
+    unpacked_is_staged: bool = False  # They came from the staged copy.
     staged: Dtypes = field(default_factory=dict)
     may_stage: bool = False
     needs_hash: bool = False
@@ -59,20 +60,20 @@ def plan_load(header: Header, needed: Collection[str], wanted: Dtypes, inventory
     """`needed` go into the model, and are none for a prefetch. `wanted` has them and all else that is worth keeping."""
     cached = frozenset(inventory.cached)
     from_ram = cached.intersection(needed)
-    rest = frozenset((*needed, *inventory.cache_room)) - cached
+    rest = frozenset((*needed, *inventory.to_cache)) - cached
     if from_ram and not rest:
         return LoadPlan((Step(Origin.RAM, from_ram),))
 
     uncached = frozenset(wanted) - cached
     uncached_bytes = sum(header.tensors[name].nbytes for name in uncached)
-    fills_page_cache = not needed and uncached != rest and uncached_bytes <= inventory.page_cache_room
+    fills_page_cache = not needed and uncached != rest and uncached_bytes <= inventory.page_cache_bytes
     if fills_page_cache:
         rest = uncached
     origin = _nearest_origin(header, {name: wanted[name] for name in rest}, inventory)
     first_steps = (Step(Origin.RAM, from_ram),) if from_ram else ()
     return LoadPlan(
         steps=(*first_steps, Step(origin, rest)),
-        keeps=bool(inventory.cache_room),
+        keeps=bool(inventory.to_cache),
         hashes=inventory.needs_hash and origin is Origin.FILE,
         stages=_to_stage(header, wanted, origin, inventory),
         fills_page_cache=fills_page_cache,
@@ -94,7 +95,8 @@ def _nearest_origin(header: Header, wanted: Dtypes, inventory: Inventory) -> Ori
 
 def _to_stage(header: Header, wanted: Dtypes, origin: Origin, inventory: Inventory) -> Dtypes:
     """A new copy also serves what the old one did, so that two web UIs do not keep replacing each other's."""
-    if not inventory.may_stage or origin is Origin.STAGED:
+    is_staged = origin is Origin.STAGED or (origin is Origin.UNPACKED and inventory.unpacked_is_staged)
+    if is_staged or not inventory.may_stage:
         return {}
     dtypes = widened(inventory.staged, wanted, header)
     lacks_some = origin is Origin.UNPACKED and header.is_in_file and not dtypes.keys() <= set(inventory.unpacked)

@@ -41,7 +41,7 @@ class Failure(NamedTuple):
 class PrefetchJob(Job):
     """A read of a checkpoint, and perhaps its modules. One that is set aside keeps what it has, and goes on later."""
 
-    RESTARTS = True
+    STOPS_TO_GIVE_WAY = True
 
     def __init__(self, owner: "Prefetcher", name: str, paths: Sequence[Path], priority: Priority, read: Read) -> None:
         super().__init__(owner.scheduler, priority, paths[0])

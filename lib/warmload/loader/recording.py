@@ -20,26 +20,27 @@ _PHASES = {
 }
 
 
-def record_run(recorder: Recorder, results: Sequence[StepResult]) -> None:
-    for result in results:
-        name, kind = _PHASES[result.origin]
-        if result is not results[-1]:
-            name = "Copy the part that is in RAM"
-        recorder.mark(name, result.reading.bytes, result.overlapping, kind=kind, at=result.ended_at)
-        if kind == READ:
-            recorder.bytes_read += result.reading.bytes
-            _add_read(recorder.evidence, result)
-        if result.origin is Origin.STAGED:
-            recorder.staged_bytes += result.reading.bytes
+def record_step(recorder: Recorder, plan: LoadPlan, result: StepResult) -> None:
+    name, kind = _phase_of(plan, result.origin)
+    recorder.mark(name, result.reading.bytes, result.overlapping, kind=kind)
+    if kind == READ:
+        recorder.bytes_read += result.reading.bytes
+        _add_read(recorder.evidence, result)
+    if result.origin is Origin.STAGED:
+        recorder.staged_bytes += result.reading.bytes
 
 
-def record_failure(recorder: Recorder, plan: LoadPlan) -> None:
-    """How far the run got."""
-    name, kind = _PHASES[plan.origin]
+def record_failure(recorder: Recorder, plan: LoadPlan, origin: Origin) -> None:
+    """How far the step from that origin got."""
+    name, kind = _phase_of(plan, origin)
     nbytes = recorder.progress.done_bytes if recorder.progress else 0
     recorder.mark(name, nbytes, kind=kind)
-    if plan.origin is Origin.FILE:
+    if origin is Origin.FILE:
         recorder.bytes_read += nbytes
+
+
+def _phase_of(plan: LoadPlan, origin: Origin) -> tuple[str, str]:
+    return _PHASES[origin] if origin is plan.origin else ("Copy the part that is in RAM", COPY)
 
 
 def surplus_bytes(header: Header, destinations: Destinations) -> int:

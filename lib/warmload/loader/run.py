@@ -1,6 +1,9 @@
-"""Carrying out a `LoadPlan`: each step is one stream of spans, from its origin into the model and past the taps."""
+"""Carrying out a `LoadPlan`.
 
-import time
+Each step is one stream of spans, which are reads of a few megabytes, from its origin into the model. Taps see the
+same bytes on the way: the RAM cache, a new staged copy and the hash.
+"""
+
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -51,15 +54,12 @@ class StepResult:
     overlapping: Sequence[Activity] = ()  # All that ran beside a read from a drive.
     storage: Storage | None = None  # As the read found it to behave.
     was_in_page_cache: bool = False
-    ended_at: float = field(default_factory=time.perf_counter)
 
 
-def run(plan: LoadPlan, resources: Resources) -> list[StepResult]:
-    """After an error, some of the model's tensors hold old values and some new."""
-    results = []
-    for step in plan.steps:  # A comprehension's closure would keep the model's VRAM in a traceback.
-        results.append(_STEPS[step.origin](plan, step, resources))
-    return results
+def run(plan: LoadPlan, resources: Resources) -> Iterator[StepResult]:
+    """Yields each step's result as it ends. After an error, some of the model's tensors are old and some new."""
+    for step in plan.steps:
+        yield _STEPS[step.origin](plan, step, resources)
 
 
 def _copy_from_ram(plan: LoadPlan, step: Step, resources: Resources) -> StepResult:

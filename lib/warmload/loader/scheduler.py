@@ -31,10 +31,14 @@ class Priority(IntEnum):
 
 
 class Job(ABC):
-    """Work on a thread of its own, which waits for its turn before each read. The scheduler's lock guards its flags."""
+    """Work on a thread of its own, which waits for its turn before each read.
 
-    RESTARTS: ClassVar[bool] = False  # Whether it gives way by stopping, to free what it holds, and not by pausing.
-    OUTLIVES_PROGRAM: ClassVar[bool] = False
+    It joins its drive's queue at its first `wait_for_turn`. It keeps the turn between reads, and while it is paused for
+    a load, until it is outranked or calls `end_turn`. The scheduler's lock guards its flags.
+    """
+
+    STOPS_TO_GIVE_WAY: ClassVar[bool] = False  # To free what it holds. Any other job pauses.
+    DELAYS_EXIT: ClassVar[bool] = False
 
     def __init__(self, scheduler: "DiskScheduler", priority: Priority, path: Path) -> None:
         self.scheduler = scheduler
@@ -92,11 +96,20 @@ class DiskScheduler:
             return [job for job in self._jobs if isinstance(job, kind)]
 
     def start(self, job: Job) -> None:
+        thread = threading.Thread(target=self._run, args=(job,), name="warmload-job", daemon=not job.DELAYS_EXIT)
         with self.changing():
-            threading.Thread(
-                target=self._run, args=(job,), name="warmload-job", daemon=not job.OUTLIVES_PROGRAM
-            ).start()
             self._jobs.append(job)
+            try:
+                thread.start()
+            except BaseException:  # After Ctrl+C the thread may run all the same, and must not wait for its load.
+                job.cancel()
+                self._jobs.remove(job)
+                raise
+
+    def renew(self, job: Job) -> None:
+        """Makes a job the newest, which among hashes is the first."""
+        with self.changing():
+            self._jobs.sort(key=lambda other: other is job)
 
     @contextmanager
     def foreground(self) -> Iterator[None]:
@@ -125,17 +138,19 @@ class DiskScheduler:
             if not job.is_queued:
                 job.is_queued = True
                 self._changed.notify_all()
-            while not self._may_read(job, host_may_read := self.host_may_read()):
+            while not self._take_turn(job, host_may_read := self.host_may_read()):
                 self._changed.wait(_HOST_POLL_SECONDS if host_may_read else None)
 
-    def _may_read(self, job: Job, host_may_read: bool) -> bool:
+    def _take_turn(self, job: Job, host_may_read: bool) -> bool:
+        """Grants the turn, or takes it away. True if the job may read now."""
         if job.is_cancelled or job.must_stop:
             raise ReadStoppedError
         if job.is_awaited:
             return True
-        rivals = [other for other in self._jobs if other.is_queued and other.drive in (job.drive, None)]
+        queued = (other for other in self._jobs if other.has_turn or (other.is_queued and not other.is_cancelled))
+        rivals = [other for other in queued if other.drive in (job.drive, None)]
         if job.has_turn and any(self._outranks(other, job) for other in rivals):
-            if job.RESTARTS:
+            if job.STOPS_TO_GIVE_WAY:
                 job.must_stop = True
                 raise ReadStoppedError
             job.has_turn = False
@@ -147,7 +162,7 @@ class DiskScheduler:
         return job.has_turn
 
     def _outranks(self, other: Job, job: Job) -> bool:
-        would_take_over = job.RESTARTS and other.path == job.path  # It would only go on with the same read.
+        would_take_over = job.STOPS_TO_GIVE_WAY and other.path == job.path  # It would only go on with the same read.
         is_rival = other.drive == job.drive and not (other.is_cancelled or would_take_over)
         return is_rival and self._place_in_queue(other) < self._place_in_queue(job)
 
@@ -163,7 +178,7 @@ class DiskScheduler:
             job.run()
         finally:
             with self.changing():
-                self._jobs.remove(job)
+                self._jobs = [other for other in self._jobs if other is not job]
                 job.has_turn, job.has_ended = False, True
 
 

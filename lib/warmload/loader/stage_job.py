@@ -32,7 +32,7 @@ _SLOW_SPEED = 600e6  # Anything up to a SATA SSD.
 class StageJob(Job):
     """Writes one staged copy. What the load skips, or reads faster than it is written, is fetched afterwards."""
 
-    OUTLIVES_PROGRAM = True  # A script that loads a model and ends still leaves the copy.
+    DELAYS_EXIT = True  # A script that loads a model and ends still leaves the copy.
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class StageJob(Job):
     def _replace_earlier_jobs(self) -> None:
         """One for an older version of the file may still hold the copy's lock."""
         for job in takewhile(lambda job: job is not self, self.scheduler.jobs(StageJob)):
-            if job.path == self.path:
+            if job.path == self.path and job.folder is self.folder:
                 job.cancel()
                 job.wait()
 
@@ -167,7 +167,11 @@ class StageJob(Job):
         buffer = borrow_buffer()
         for span in plan_spans(tensors):
             before()
-            self._draft.write(copy, self._draft.pack(span, source.fetch(span, buffer)))
+            raw = source.fetch(span, buffer)
+            self.end_turn(
+                stays_queued=self.is_queued
+            )  # A staging folder that hangs must not hold the original's drive.
+            self._draft.write(copy, self._draft.pack(span, raw))
         return_buffer(buffer)  # Not after an error, when a stalled read may still write into it.
 
     def _sha256(self) -> str:

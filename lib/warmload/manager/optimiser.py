@@ -62,7 +62,7 @@ class ConvertJob(Job):
     def run(self) -> None:
         plan, output, _ = self._offer
         try:
-            written = convert(plan, output, self.recorder.advance, self._before_each_read, self._find_vae)
+            written = convert(plan, output, self._advance, self._before_each_read, self._find_vae)
             outcome = " ".join([f"{output.name} is written, {format_bytes(written.size)}.", *written.notes]), True
         except ReadStoppedError:
             outcome = f"Writing {output.name} was cancelled, and nothing of it is left.", True
@@ -70,6 +70,11 @@ class ConvertJob(Job):
             outcome = f"{output.name} was not written. {explain(error)}", False
         logger.log(logging.INFO if outcome[1] else logging.WARNING, "%s", outcome[0])
         self.outcome = outcome
+
+    def _advance(self, done_bytes: int, total_bytes: int) -> None:
+        self.recorder.advance(done_bytes, total_bytes)
+        if done_bytes == total_bytes:  # Flushing the new file takes long, and is no read.
+            self.end_turn()
 
     def _before_each_read(self) -> None:
         with self.recorder.waiting.working():
@@ -115,16 +120,20 @@ class Optimiser:
         return Offer(plan, output, " ".join([_describe(plan, output), *plan.notes]))
 
     def start(self, model: Model) -> None:
+        self._require_idle()
         job = ConvertJob(self._scheduler, self.offer(model), self._host.namesake_vae)
         with self._scheduler.changing():
-            if (running := self.running) is not None:
-                raise RefusedError(f"{running.checkpoint} is being written. Wait for it, or cancel it.")
+            self._require_idle()
             self._scheduler.start(job)
             self._job = job
 
     def cancel(self) -> None:
         if self._job is not None:
             self._job.cancel()
+
+    def _require_idle(self) -> None:
+        if (running := self.running) is not None:
+            raise RefusedError(f"{running.checkpoint} is being written. Wait for it, or cancel it.")
 
     def _unused_name(self, model: Model, folder: Path, stem: str) -> Path:
         def is_free(path: Path) -> bool:

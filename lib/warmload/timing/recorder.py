@@ -86,11 +86,9 @@ class Recorder:
         for listener in self.progress_listeners:
             listener(progress)
 
-    def mark(
-        self, name: str, nbytes: int = 0, overlapping: Iterable[Activity] = (), *, kind: str = OWN, at: float = 0
-    ) -> None:
-        """Ends a phase, now or `at` a time by `perf_counter`. An instant one is left to the next."""
-        now = at - self._origin if at else self.elapsed
+    def mark(self, name: str, nbytes: int = 0, overlapping: Iterable[Activity] = (), *, kind: str = OWN) -> None:
+        """Ends a phase. An instant one is left to the next, to keep the list short."""
+        now = self.elapsed
         if nbytes or not self._phases or now - self._claimed >= _NEGLIGIBLE_SECONDS:
             parts = tuple(self._part(activity, kind) for activity in overlapping if activity.bytes)
             self._claim(name, now, nbytes, parts, kind)

@@ -54,6 +54,7 @@ class Hashes:
             if earlier is not None and earlier.job.file == file:
                 earlier.info = info
                 self._pending[info.filename] = earlier
+                self._service.scheduler.renew(earlier.job)
                 return None
         if earlier is not None:
             earlier.job.cancel()
