@@ -37,6 +37,14 @@ def pytest_runtest_setup():
         gc.freeze()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log a name that is not Unicode, which xdist cannot send between processes."""
+    report = yield
+    report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
+    return report
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     with stand_in_gpu.installed(monkeypatch) as gpu:
