@@ -1,6 +1,7 @@
 import gc
 import sys
 import threading
+import typing
 
 import pytest
 from support import gpu as stand_in_gpu
@@ -32,6 +33,8 @@ def pytest_runtest_setup():
     for value in getattr(sys.modules.get("fastapi.dependencies.models"), "__dict__", {}).values():
         if hasattr(value, "cache_clear"):  # FastAPI remembers each route, and with it a web UI's models.
             value.cache_clear()
+    for clear in typing._cleanups:  # So does each subscripted generic, through the classes of an adapter.
+        clear()
     gc.collect()
     if len(gc.get_objects()) > 50_000:
         gc.freeze()

@@ -295,7 +295,7 @@ def test_headers_are_read_once_and_an_idle_folder_is_left_alone(models, monkeypa
     with following(models):
         wait_until((models.parent / "state" / "headers.json").exists)
     scans, scan_folder = [], watch.scan_folder
-    monkeypatch.delattr(facts, "header_of")
+    monkeypatch.delattr(facts.WeightFile, "read")
     monkeypatch.setattr(watch, "scan_folder", lambda *arguments: scans.append(1) or scan_folder(*arguments))
     with following(models) as catalog:
         wait_for(catalog, "a.safetensors")
