@@ -212,7 +212,7 @@ def test_blocks_that_cannot_be_pinned_go_through_the_ring(checked_gpu, two_block
     if obstacle == "our limit":
         gc.collect()  # Other tests' caches count towards the limit.
         ram = 4 * (sum(pinning._pinned.values()) + BLOCK_BYTES)
-        monkeypatch.setattr(load, "measure_memory", lambda: SimpleNamespace(total=ram))
+        monkeypatch.setattr("warmload.store.ram.measure_memory", lambda: SimpleNamespace(total=ram))
     else:
         register = checked_gpu.cudaHostRegister
         checked_gpu.cudaHostRegister = lambda *args: 2 if checked_gpu.registered else register(*args)
