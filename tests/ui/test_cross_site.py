@@ -120,7 +120,8 @@ def test_another_site_can_link_to_warmload_ui_but_not_switch_or_pin(tmp_path):
     (models := tmp_path / "models").mkdir()
     write(models / NAME, {"w": noise(4)})
     with serving(tmp_path, "--models", str(models)) as url, httpx.Client(base_url=url, trust_env=False) as client:
-        switch = f"{client.get('/config', timeout=60).json().get('api_prefix', '')}/call/switch"
+        prefix = client.get("/config", timeout=60).json().get("api_prefix")
+        switch = f"{prefix}/call/switch" if prefix else "/run/switch"  # Gradio 3 has only the latter.
         with other_site() as fetch:
             post = {"method": "POST", "headers": {"Content-Type": "application/json"}}
             seen = fetch(url + switch, body=json.dumps({"data": [NAME]}), **post)

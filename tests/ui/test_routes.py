@@ -18,8 +18,6 @@ from warmload.manager import upkeep
 from warmload.ui.login import PAGE_KEY
 from warmload.ui.routes import PREFIX, add_routes
 
-pytestmark = pytest.mark.usefixtures("short_waits")
-
 A, B, C = "a.safetensors", "xl/b.safetensors", "c.safetensors"
 SIZE = 1200 * 2048 * 2
 BODY = {"checkpoint": C, "folder": 0, "cancel": True}
@@ -131,9 +129,9 @@ def test_a_pin_that_cannot_be_read_is_not_tried_again_and_again(models, reads, m
         reads.before = fail
         api.post("pin", A)
         wait_until(lambda: "Input/output error" in (api.column("warning")[A] or ""))
-        time.sleep(0.3)
+        time.sleep(0.5)
         attempts.clear()
-        time.sleep(0.3)
+        time.sleep(1)
         assert attempts == []
         reads.before = lambda name: None
         api.host.switch(A)
