@@ -24,6 +24,7 @@ def select(stock, warm, name):
 
 def test_images_and_hashes_forwards_and_back(stock, warm, checkpoints):
     pictures = {}
+    select(stock, warm, checkpoints[1])  # Only a change of selection puts the hash into its name.
     for name in [*checkpoints, *reversed(checkpoints[:-1])]:
         select(stock, warm, name)
         pixels = same_picture(stock, warm)
