@@ -27,6 +27,9 @@ def test_a_bad_file_gets_a_pop_up_and_the_dropdown_goes_back(warm, checkpoints, 
     with open_page(warm.url) as page:
         selection_is = f"name => document.querySelector('{DROPDOWN} input')?.value.startsWith(name)"
         page.wait_for_timeout(3000)  # The page's own start-up sets the dropdown, in Neo from a preset.
+        if page.evaluate(selection_is, checkpoints[1]):  # Choosing what it shows would send nothing.
+            choose(page, DROPDOWN, checkpoints[0])
+            page.wait_for_timeout(2000)
         choose(page, DROPDOWN, checkpoints[1])
         wait_until(page, lambda: warm.option("sd_model_checkpoint").startswith(checkpoints[1]))
         warm.draw()  # The dropdown ignores a choice until the switch before it has ended.
