@@ -26,6 +26,7 @@ def test_a_bad_file_gets_a_pop_up_and_the_dropdown_goes_back(warm, checkpoints, 
     warm.select(checkpoints[0])
     with open_page(warm.url) as page:
         selection_is = f"name => document.querySelector('{DROPDOWN} input')?.value.startsWith(name)"
+        page.wait_for_function(f"document.querySelector('{DROPDOWN} input')?.value")
         page.wait_for_timeout(3000)  # The page's own start-up sets the dropdown, in Neo from a preset.
         if page.evaluate(selection_is, checkpoints[1]):  # Choosing what it shows would send nothing.
             choose(page, DROPDOWN, checkpoints[0])
