@@ -102,7 +102,7 @@ def stalling(monkeypatch, seconds=0.5):
 
 def require_nothing_left(cache, folder):
     """No thread, handle, lock or buffer."""
-    of_a_load = ("warmload-stream", "warmload-read", "warmload-job", "warmload-pin", "warmload-trial")
+    of_a_load = ("warmload-stream", "warmload-read", "warmload-job", "warmload-lock", "warmload-trial")
     wait_until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith(of_a_load)])
     if os.name == "posix":
         assert [file.path for file in psutil.Process().open_files() if file.path.startswith(str(folder))] == []

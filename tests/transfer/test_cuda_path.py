@@ -15,7 +15,7 @@ from warmload import WarmCache, load_file, load_into
 from warmload.loader import load
 from warmload.store.entry import BLOCK_BYTES, Entry
 from warmload.system.raw import allocate
-from warmload.transfer import cuda, devices, pinning
+from warmload.transfer import cuda, devices, page_locks
 from warmload.transfer.buffers import Buffer
 from warmload.transfer.pacing import FEW, MANY
 from warmload.transfer.spans import BUFFER_BYTES
@@ -211,7 +211,7 @@ def test_a_pinned_entry_goes_up_without_a_copy_and_is_unpinned_on_eviction(check
 def test_blocks_that_cannot_be_pinned_go_through_the_ring(checked_gpu, two_blocks, monkeypatch, obstacle):
     if obstacle == "our limit":
         gc.collect()  # Other tests' caches count towards the limit.
-        ram = 4 * (sum(pinning._pinned.values()) + BLOCK_BYTES)
+        ram = 4 * (sum(page_locks._locked.values()) + BLOCK_BYTES)
         monkeypatch.setattr("warmload.store.ram.measure_memory", lambda: SimpleNamespace(total=ram))
     else:
         register = checked_gpu.cudaHostRegister

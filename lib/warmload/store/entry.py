@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from ..formats.weight_file import WeightFile
-from ..transfer.pinning import is_pinned
+from ..transfer.page_locks import is_page_locked
 from ..transfer.sources import RAM_DEPTH
 from ..transfer.spans import SPAN_BYTES, Span, plan_spans
 from ..transfer.writers import TensorWrite, write_on_cpu
@@ -49,7 +49,7 @@ class Entry:
 
     @property
     def is_page_locked(self) -> bool:
-        return all(map(is_pinned, self.blocks))
+        return all(map(is_page_locked, self.blocks))
 
     def serves(self, wanted: Dtypes) -> bool:
         return can_serve(dtypes_of(self.layout), self.file.header, wanted)

@@ -15,7 +15,7 @@ from ..system.identity import FileIdentity
 from ..system.memory import measure_memory
 from ..system.raw import allocate
 from ..transfer.cuda import CudaWriter
-from ..transfer.pinning import pinning_meanwhile
+from ..transfer.page_locks import locking_meanwhile
 from .budget import cache_budget, explain_budget
 from .entry import BLOCK_BYTES, Entry
 from .eviction import Claim, Uses
@@ -39,7 +39,7 @@ class Lease:
         """Around a load, so that the GPU reads the blocks where they lie."""
         if self.entry is None or gpu is None or not self.may_lock_pages or self.entry.is_page_locked:
             return nullcontext()
-        return pinning_meanwhile(self.entry.blocks, gpu, int(measure_memory().total * _LOCKED_SHARE_OF_RAM))
+        return locking_meanwhile(self.entry.blocks, gpu, int(measure_memory().total * _LOCKED_SHARE_OF_RAM))
 
 
 class Holding(NamedTuple):

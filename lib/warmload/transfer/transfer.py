@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .buffers import Buffer, borrow_buffer, return_buffer
 from .cuda import CudaWriter
-from .pinning import is_pinned
+from .page_locks import is_page_locked
 from .spans import BUFFER_BYTES, Piece, Span
 from .writers import CpuDestinations, CpuWriter, PlainWriter, TensorWrite, Writer
 
@@ -94,7 +94,7 @@ class Transfer:
                     self._write_through_writers(span, raw, buffer)
 
     def _write_through_writers(self, span: Span, raw: Tensor, buffer: Buffer) -> None:
-        if self.gpu is not None and not is_pinned(raw):
+        if self.gpu is not None and not is_page_locked(raw):
             raw = buffer.holding(raw)
         batches: dict[Writer, list[TensorWrite]] = {}
         for piece in span.pieces:
