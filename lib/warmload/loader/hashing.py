@@ -1,7 +1,6 @@
 """A file's SHA-256, computed from the bytes that a load reads anyway."""
 
 import hashlib
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -18,13 +17,14 @@ from ..system.raw import as_memoryview
 from ..system.stalls import if_responsive, unless_stalled
 from ..timing.activity import Activity
 from ..transfer.spans import SPAN_BYTES, Span
-from .scheduler import DiskScheduler, Job, Priority
+from .fed_job import FedJob
+from .scheduler import DiskScheduler, Priority
 
 MAX_BACKLOG_BYTES = 96 * MIB
 _SECONDS_TO_STOP = 2  # It may be waiting for a lost mount.
 
 
-class HashJob(Job):
+class HashJob(FedJob):
     """A file's SHA-256, computed beside a load without ever slowing it.
 
     SHA-256 needs every byte in order. Where the load skips a range or outruns the hash, the job
@@ -41,12 +41,10 @@ class HashJob(Job):
         self.bytes_reread = 0
         self._on_done = on_done
         self._digest = hashlib.sha256()
-        self._changed = threading.Condition()
         self._backlog: dict[int, bytes] = {}
         self._backlog_bytes = 0
         self._position = 0
         self._accept_below = file.size
-        self._load_finished = False
         scheduler.start(self)
 
     def expect(self, spans: Sequence[Span]) -> None:
@@ -56,35 +54,28 @@ class HashJob(Job):
             if span.start != position:
                 break
             position = span.end
-        with self._changed:
+        with self._backlog_changed:
             self._accept_below = position
 
     def offer(self, span: Span, raw: Tensor) -> None:
-        with self._changed:
+        with self._backlog_changed:
             if self._backlog_bytes + span.nbytes > MAX_BACKLOG_BYTES:
                 self._accept_below = min(self._accept_below, span.start)
-            if span.start >= self._accept_below or self._load_finished:
+            if span.start >= self._accept_below or self._load_is_over:
                 return
             self._backlog_bytes += span.nbytes
         data = as_memoryview(raw).tobytes()
-        with self._changed:
+        with self._backlog_changed:
             self._backlog[span.start] = data
-            self._changed.notify()
+            self._backlog_changed.notify()
 
     @property
     def was_given_everything(self) -> bool:
-        with self._changed:
+        with self._backlog_changed:
             return self._accept_below == self.file.size and self._position + self._backlog_bytes == self.file.size
-
-    def finish(self) -> None:
-        """No more bytes will be offered."""
-        with self._changed:
-            self._load_finished = True
-            self._changed.notify()
 
     def cancel(self) -> None:
         super().cancel()
-        self.finish()
         self.wait(_SECONDS_TO_STOP)
 
     def run(self) -> None:
@@ -103,8 +94,8 @@ class HashJob(Job):
             self._on_done(self)
 
     def _next_offered(self) -> bytes | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._position in self._backlog or self._load_finished)
+        with self._backlog_changed:
+            self._backlog_changed.wait_for(lambda: self._position in self._backlog or self._load_is_over)
             data = None if self.is_cancelled else self._backlog.pop(self._position, None)
             if data is not None:
                 self._position += len(data)

@@ -1,6 +1,6 @@
 """One file's load: it takes stock of the RAM cache and the staged copy, makes a plan, runs it and records it."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..common.errors import CheckpointError, changed_while_reading
 from ..common.units import format_bytes
 from ..formats.contents import EMA_PREFIX
-from ..formats.integrity import require_no_holes_in_tensors, require_no_known_damage
+from ..formats.integrity import require_no_known_damage
 from ..formats.weight_file import PICKLE, SAFETENSORS, Format, WeightFile
 from ..store.entry import Entry
 from ..store.eviction import Claim
@@ -20,9 +20,7 @@ from ..store.staged.copy import Copy
 from ..system.identity import FileIdentity
 from ..system.memory import measure_memory
 from ..system.stalls import StalledError
-from ..timing.activity import Activity
 from ..timing.recorder import Recorder
-from ..timing.report import READ
 from ..transfer.devices import known_upload_methods, make_writer
 from ..transfer.spans import header_for
 from ..transfer.transfer import Destinations, Transfer
@@ -32,8 +30,7 @@ from .recording import record_failure, record_step, surplus_bytes
 from .run import Resources, StepResult, run
 from .stage_job import StageJob
 from .staging import Staging
-
-Unpacker = Callable[[], dict[str, Tensor]]  # A web UI's own reader for a pickle.
+from .unpacked import Unpacked, Unpacker, unpickle
 
 _NEARLY_ALL = 0.99  # Files of one architecture differ in small tensors, such as the noise schedule.
 
@@ -63,8 +60,7 @@ class Load:
         self._store = store
         self._unpacker = unpacker
         self._staging = staging
-        self._unpacked: dict[str, Tensor] = {}
-        self._unpacking = Activity("Read")  # Of the original, if that is where `_unpacked` came from.
+        self._unpacked = Unpacked()
         self._has_fed_hash = False
         self._has_peeked = False
         known = store.find(identity) if store else None
@@ -145,17 +141,15 @@ class Load:
     def unpack(self, names: Collection[str]) -> dict[str, Tensor]:
         """Real tensors as stored, for a host that must see values first. `fill` then takes them from here."""
         self._require_unpickled()
-        if not self._unpacked:
+        if not self._unpacked.tensors:
             tensors, needed = {name: self.header.tensors[name].empty() for name in names}, as_stored(self.header, names)
             inventory = Inventory(needs_hash=self._needs_hash)
             (result,) = self._run_with_fallback(needed, needed, inventory, Transfer(tensors, make_writer))
-            if result.origin is Origin.FILE:
-                self._unpacking = result.reading
-            self._unpacked = tensors
-        return {name: self._unpacked[name] for name in names}
+            self._unpacked = Unpacked(tensors, result.reading, is_from_staged_copy=result.origin is Origin.STAGED)
+        return {name: self._unpacked.tensors[name] for name in names}
 
     def forget_unpacked(self) -> None:
-        self._unpacked = {}
+        self._unpacked = Unpacked()
 
     # Taking stock
 
@@ -173,27 +167,17 @@ class Load:
             return WeightFile(self._identity, file_format, self._copy.source_header)
         if self._unpacker is None:
             return WeightFile.read(self._identity, file_format)
-        self._unpacked = self._call_unpacker(self._unpacker)
-        return WeightFile(self._identity, file_format, header_for(self._unpacked))
+        self._unpacked = unpickle(self._identity, self._unpacker, self._recorder)
+        return WeightFile(self._identity, file_format, header_for(self._unpacked.tensors))
 
     def _require_unpickled(self) -> None:
         """A pickle's header may have come from the RAM cache or a copy, so that it is unpacked only now."""
-        if not self._unpacked and self._unpacker is not None:
-            tensors = self._call_unpacker(self._unpacker)
-            if header_for(tensors).shapes != self.header.shapes:
+        if not self._unpacked.tensors and self._unpacker is not None:
+            unpacked = unpickle(self._identity, self._unpacker, self._recorder)
+            if header_for(unpacked.tensors).shapes != self.header.shapes:
                 self._discard_copy()
                 raise CheckpointError(f"The web UI now unpacks {self.file.name} differently. Load it again.")
-            self._unpacked = tensors
-
-    def _call_unpacker(self, unpacker: Unpacker) -> dict[str, Tensor]:
-        size = self._identity.size
-        with self._unpacking.working(size):
-            tensors = unpacker()
-        self._identity.require_unchanged()
-        require_no_holes_in_tensors(self._identity, tensors)
-        self._recorder.bytes_read += size
-        self._recorder.mark("Read the file with the web UI's own reader", size, kind=READ)
-        return tensors
+            self._unpacked = unpacked
 
     def _lease(self, needed: Dtypes, wanted: Dtypes | None = None) -> AbstractContextManager[Lease]:
         return self._store.lease(self.file, needed, wanted, self.claim) if self._store else nullcontext(Lease())
@@ -232,7 +216,7 @@ class Load:
             return
         self._note_shortfall(lease)
         recorder.source, recorder.evidence.staging_is_on = "disk", self._staging is not None
-        came_from_copy = bool(self._unpacked) and not self._unpacking.bytes
+        came_from_copy = self._unpacked.is_from_staged_copy
         inventory = Inventory(
             cached=lease.cached,
             to_cache=lease.room,
@@ -260,7 +244,7 @@ class Load:
         """If the staged copy fails, a second plan does without it, and overwrites what it has left."""
         is_cached = needed and needed.keys() <= set(inventory.cached) and not inventory.to_cache
         copy = None if is_cached else self._copy
-        inventory = replace(inventory, unpacked=set(self._unpacked), staged=copy.dtypes if copy else {})
+        inventory = replace(inventory, unpacked=set(self._unpacked.tensors), staged=copy.dtypes if copy else {})
         plan = plan_load(self.header, needed, wanted, inventory)
         if plan.origin is not Origin.STAGED:
             return self._run_and_record(plan, transfer, entry, recorder)
@@ -299,7 +283,7 @@ class Load:
                 transfer=transfer,
                 entry=entry,
                 copy=self._copy if plan.origin is Origin.STAGED else None,
-                unpacked=self._unpacked,
+                unpacked=self._unpacked.tensors,
                 hash_job=self.hash_job if plan.hashes else None,
                 stage_job=stage_job,
                 on_progress=recorder.advance,
@@ -318,7 +302,7 @@ class Load:
     @contextmanager
     def _staging_meanwhile(self, plan: LoadPlan) -> Iterator[StageJob | None]:
         staging = self._staging if plan.stages else None
-        job = staging.begin(self.file, plan.stages, self.hash_job, self._unpacking) if staging else None
+        job = staging.begin(self.file, plan.stages, self.hash_job, self._unpacked.reading) if staging else None
         try:
             yield job
         except BaseException:

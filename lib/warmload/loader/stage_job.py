@@ -2,7 +2,6 @@
 
 import io
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -21,15 +20,16 @@ from ..transfer.buffers import borrow_buffer, return_buffer
 from ..transfer.sources import FileSource, TensorSource
 from ..transfer.spans import Span, plan_spans
 from ..transfer.threads import cast_on_this_thread_only
+from .fed_job import FedJob
 from .hashing import HashJob
-from .scheduler import DiskScheduler, Job, Priority
+from .scheduler import DiskScheduler, Priority
 
 _BACKLOG_PARCELS = 32
 _PARCELS_TO_JUDGE_BY = 12
 _SLOW_SPEED = 600e6  # Anything up to a SATA SSD.
 
 
-class StageJob(Job):
+class StageJob(FedJob):
     """Writes one staged copy. What the load skips, or reads faster than it is written, is fetched afterwards."""
 
     DELAYS_EXIT = True  # A script that loads a model and ends still leaves the copy.
@@ -56,8 +56,6 @@ class StageJob(Job):
         self._own_hash_job = HashJob(scheduler, self.file) if hash_job is None and not self.file.shards else None
         self._tensors: TensorSource | None = None
         self._backlog: deque[Parcel] = deque()
-        self._changed = threading.Condition()
-        self._load_is_over = False
 
     def expect(self, spans: Sequence[Span], reading: Activity) -> None:
         """Told which spans the load will offer, and what times their reads."""
@@ -77,29 +75,19 @@ class StageJob(Job):
                 self._own_hash_job.offer(span, raw)
             if span.pieces and len(self._backlog) < _BACKLOG_PARCELS:
                 parcel = self._draft.pack(span, raw)
-                with self._changed:
+                with self._backlog_changed:
                     self._backlog.append(parcel)
-                    self._changed.notify()
+                    self._backlog_changed.notify()
         except MemoryError:  # The load needs the RAM more.
             self.cancel()
-
-    def finish(self) -> None:
-        """No more bytes will be offered."""
-        with self._changed:
-            self._load_is_over = True
-            self._changed.notify()
-
-    def cancel(self) -> None:
-        super().cancel()
-        self.finish()
 
     def run(self) -> None:
         cast_on_this_thread_only()
         failure = None
         try:
             self._replace_earlier_jobs()
-            with self._changed:
-                self._changed.wait_for(lambda: self._load_is_over or len(self._backlog) >= _PARCELS_TO_JUDGE_BY)
+            with self._backlog_changed:
+                self._backlog_changed.wait_for(lambda: self._load_is_over or len(self._backlog) >= _PARCELS_TO_JUDGE_BY)
             if not self.is_cancelled and self._is_worthwhile():
                 self._write()
         except (ReadStoppedError, BeingWrittenError):
@@ -152,8 +140,8 @@ class StageJob(Job):
         self.is_written = True
 
     def _next_parcel(self) -> Parcel | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._backlog or self._load_is_over)
+        with self._backlog_changed:
+            self._backlog_changed.wait_for(lambda: self._backlog or self._load_is_over)
             self._require_running()
             return self._backlog.popleft() if self._backlog else None
 
@@ -168,9 +156,8 @@ class StageJob(Job):
         for span in plan_spans(tensors):
             before()
             raw = source.fetch(span, buffer)
-            self.end_turn(
-                stays_queued=self.is_queued
-            )  # A staging folder that hangs must not hold the original's drive.
+            # A staging folder that hangs must not hold the original's drive.
+            self.end_turn(stays_queued=self.is_queued)
             self._draft.write(copy, self._draft.pack(span, raw))
         return_buffer(buffer)  # Not after an error, when a stalled read may still write into it.
 

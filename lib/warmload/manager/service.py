@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..formats.weight_file import format_for
-from ..loader.load import Load, Unpacker
+from ..loader.load import Load
 from ..loader.prefetch import Prefetcher
 from ..loader.scheduler import DiskScheduler
 from ..loader.staging import Staging
+from ..loader.unpacked import Unpacker
 from ..store.layout import Dtypes
 from ..store.ram import RamStore
 from ..system.identity import FileIdentity
