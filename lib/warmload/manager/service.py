@@ -27,6 +27,7 @@ class Service:
         self.prefetcher = Prefetcher(self.scheduler)
         self.staging: Staging | None = None
         self.usual_dtypes: Dtypes = {}  # Of the last model, in a host whose precision does not follow the file's.
+        self.held_files: frozenset[FileIdentity] = frozenset()  # Modules that the next switch keeps, and need not read.
 
     def is_loading(self) -> bool:
         return self.log.running is not None
