@@ -32,6 +32,17 @@ def test_each_tensor_is_found(tmp_path):
     ]
 
 
+def test_shapes_count_values(tmp_path):
+    key = (b"comfy.gguf.orig_shape.q4_k", 9, struct.pack("<IQ3i", 5, 3, 4, 16, 16))
+    header = read_gguf_header(FileIdentity.of(write_gguf(tmp_path / "a.gguf", TENSORS, [key])))
+    assert header.gguf == {
+        "bias": (0, (3,), None),
+        "q4_k": (12, (2, 512), (4, 16, 16)),
+        "kernel": (30, (2, 1, 3, 3), None),
+    }
+    assert header.shapes == {"bias": (3,), "q4_k": (4, 16, 16), "kernel": (2, 1, 3, 3)}
+
+
 @pytest.mark.parametrize(
     ("tensors", "key", "cause"),
     [

@@ -14,7 +14,7 @@ from ..common.units import format_bytes
 from ..system.identity import FileIdentity
 from ..system.stalls import unless_stalled
 from .foreign import GGUF_START, SNIFF_BYTES, describe_foreign
-from .header import MAX_HEADER_BYTES, MAX_TENSORS, Header, StoredTensor
+from .header import MAX_HEADER_BYTES, MAX_TENSORS, GgufTensor, Header, StoredTensor
 
 MAX_ITEMS = 4_000_000  # Keys, texts and lists. The largest vocabularies take a quarter.
 MAX_NESTING = 8
@@ -23,7 +23,8 @@ _VERSIONS = (2, 3)
 _DEFAULT_ALIGNMENT = 32
 _MAX_DIMENSIONS = 8
 _MAX_NAME_BYTES = 65_535
-_UINT32, _TEXT, _LIST = 4, 8, 9
+_ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
+_UINT32, _INT32, _TEXT, _LIST = 4, 5, 8, 9
 _NUMBER_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 _PLAIN_TYPES = {
     **{0: torch.float32, 1: torch.float16, 28: torch.float64, 30: torch.bfloat16},
@@ -57,6 +58,8 @@ class _GgufParser:
         self._stream = stream
         self._position = 0
         self._items = 0
+        self._original_shapes: dict[str, tuple[int, ...]] = {}
+        self._described: dict[str, GgufTensor] = {}
 
     def header(self) -> Header:
         if not (start := self._stream.read(SNIFF_BYTES)).startswith(GGUF_START):
@@ -68,18 +71,18 @@ class _GgufParser:
             raise self._damaged(f"it claims version {version} of the format")
         if tensor_count > MAX_TENSORS:
             raise self._damaged(f"it lists more than {MAX_TENSORS:,} tensors")
-        alignment = self._read_alignment(key_count)
+        alignment = self._read_metadata(key_count)
         rows = [self._tensor_row() for _ in range(tensor_count)]
         data_start = self._position + -self._position % alignment
         tensors = self._lay_out(sorted(rows, key=attrgetter("start")), data_start)
         data_end = max((tensor.end for tensor in tensors.values()), default=self._position)
         if (surplus := self._file.size - data_end) < 0:
             raise cut_short(self._file.path, f"{format_bytes(-surplus)} of {format_bytes(data_end)} are missing")
-        header = Header(tensors, {}, data_start)
+        header = Header(tensors, {}, data_start, gguf={name: self._described[name] for name in tensors})
         return header if surplus <= -data_end % alignment else replace(header, trailing_bytes=surplus)
 
-    def _read_alignment(self, key_count: int) -> int:
-        """Steps over all the metadata."""
+    def _read_metadata(self, key_count: int) -> int:
+        """Returns the alignment, notes the original shapes, and steps over the rest."""
         alignment = _DEFAULT_ALIGNMENT
         self._count(key_count)
         for _ in range(key_count):
@@ -87,11 +90,21 @@ class _GgufParser:
             (kind,) = self._numbers("<I")
             if key == "general.alignment" and kind == _UINT32:
                 (alignment,) = self._numbers("<I")
+            elif key.startswith(_ORIGINAL_SHAPE):
+                self._read_original_shape(key.removeprefix(_ORIGINAL_SHAPE), kind)
             else:
                 self._skip_values(kind, 1, nesting=0)
         if not alignment:
             raise self._damaged("its alignment is zero")
         return alignment
+
+    def _read_original_shape(self, name: str, kind: int) -> None:
+        inner_kind, count = self._numbers("<IQ")
+        if (kind, inner_kind) != (_LIST, _INT32) or count > _MAX_DIMENSIONS:
+            raise self._damaged(f"{quoted(name)} has an impossible original shape")
+        if len(self._original_shapes) == MAX_TENSORS:
+            raise self._damaged(f"it lists more than {MAX_TENSORS:,} tensors")
+        self._original_shapes[name] = self._numbers(f"<{count}I")
 
     def _skip_values(self, kind: int, count: int, nesting: int) -> None:
         if kind in _NUMBER_BYTES:
@@ -117,6 +130,10 @@ class _GgufParser:
             raise self._damaged(f"{quoted(name)} has an impossible shape")
         shape = self._numbers(f"<{dimensions}Q")[::-1]
         kind, start = self._numbers("<IQ")
+        original_shape = self._original_shapes.get(name)
+        if original_shape is not None and math.prod(original_shape) != math.prod(shape):
+            raise self._damaged(f"{quoted(name)} has an impossible original shape")
+        self._described[name] = GgufTensor(kind, shape, original_shape)
         if kind in _BLOCKS:
             values, nbytes = _BLOCKS[kind]
             if math.prod(shape) % values:

@@ -6,7 +6,7 @@ The safetensors library gives no byte offsets, and can only write what is in RAM
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -50,6 +50,14 @@ class StoredTensor(NamedTuple):
         return torch.empty(self.shape, dtype=dtype if cast else self.dtype, device=device)
 
 
+class GgufTensor(NamedTuple):
+    """What the bytes of one tensor of a GGUF file stand for."""
+
+    type: int  # The number of its ggml type.
+    shape: tuple[int, ...]  # In values and in torch's order, as the tensor table gives it.
+    original_shape: tuple[int, ...] | None  # ComfyUI-GGUF notes it where it has reshaped a tensor to fit the blocks.
+
+
 @dataclass(frozen=True)
 class Header:
     """The table of a model's tensors, with its metadata and the bounds of its data."""
@@ -58,6 +66,7 @@ class Header:
     metadata: dict[str, str]
     data_start: int
     trailing_bytes: int = 0
+    gguf: dict[str, GgufTensor] = field(default_factory=dict)  # `tensors` has the quantised ones as rows of bytes.
 
     @property
     def is_in_file(self) -> bool:
@@ -66,6 +75,9 @@ class Header:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of a GGUF file count values, not bytes."""
+        if self.gguf:
+            return {name: tensor.original_shape or tensor.shape for name, tensor in self.gguf.items()}
         return {name: tensor.shape for name, tensor in self.tensors.items()}
 
 

@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from ...formats.header import LENGTH_BYTES, Header, StoredTensor, encode_header, read_header
+from ...formats.header import LENGTH_BYTES, GgufTensor, Header, StoredTensor, encode_header, read_header
 from ...system.identity import FileIdentity
 from ..layout import Dtypes, dtypes_of
 from .checksums import DamagedCopyError
@@ -71,6 +71,8 @@ def encode_copy_header(
         "warmload.header": json.dumps([tensors, header.metadata, header.data_start, header.trailing_bytes]),
         "warmload.sums": "".join(f"{sums.get(name, 0):0{_SUM_DIGITS}x}" for name in sorted(layout)),
     }
+    if header.gguf:
+        metadata["warmload.gguf"] = json.dumps(header.gguf)
     return encode_header(layout.values(), metadata | {"warmload.seal": _seal(metadata, layout.values(), 0)})
 
 
@@ -93,7 +95,7 @@ def read_copy(path: Path) -> Copy:
                 for i, name in enumerate(sorted(header.tensors))
             },
             Original(Path(source["path"]), source["size"], source["modified_ns"], source[stamp_key]),
-            _decode_header(*json.loads(metadata["warmload.header"])),
+            _decode_header(metadata),
             metadata["warmload.sha256"] or None,
         )
     except (ValueError, TypeError, KeyError, AttributeError) as error:  # Also a dtype that only a newer torch has.
@@ -104,12 +106,17 @@ def _as_original(file: FileIdentity) -> Original:
     return Original(file.path, file.size, file.modified_ns, file.stamp)
 
 
-def _decode_header(rows: list[Any], metadata: dict[str, str], data_start: int, trailing_bytes: int) -> Header:
+def _decode_header(description: Mapping[str, str]) -> Header:
+    rows, metadata, data_start, trailing_bytes = json.loads(description["warmload.header"])
     tensors = {
         name: StoredTensor(name, getattr(torch, dtype), tuple(shape), start, end)
         for name, dtype, shape, start, end in rows
     }
-    return Header(tensors, metadata, data_start, trailing_bytes)
+    gguf = {
+        name: GgufTensor(kind, tuple(shape), None if original_shape is None else tuple(original_shape))
+        for name, (kind, shape, original_shape) in json.loads(description.get("warmload.gguf", "{}")).items()
+    }
+    return Header(tensors, metadata, data_start, trailing_bytes, gguf)
 
 
 def _seal(metadata: Mapping[str, str], tensors: Iterable[StoredTensor], data_start: int) -> str:
