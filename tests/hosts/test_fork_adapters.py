@@ -280,13 +280,6 @@ def test_neo_hands_a_videos_shift_and_last_frame_to_its_refiner(models):
     assert outcomes[0] == outcomes[1]
 
 
-def test_neo_reads_nothing_ahead_for_a_refiner_that_it_loads_by_itself(models, reads):
-    with start("neo", models) as host:
-        host.switch(A, refiner_fast_sd=True)
-        host.draw(refiner_checkpoint=B, while_sampling=lambda: finish_prefetching(host))
-        assert B not in reads
-
-
 def test_neos_dropdown_stays_sorted(models):
     with start("neo", models) as host:
         host.sd_models.checkpoints_list[A] = host.sd_models.checkpoints_list.pop(A)

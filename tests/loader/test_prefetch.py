@@ -97,7 +97,7 @@ def test_reading_ahead_never_pushes_out_a_pinned_model(host):
     for name in (A, B):
         host.manager.pin(name)
     finish(host)
-    host.manager.prefetch(C, host.folder / C, Priority.FORESEEN)
+    host.manager.prefetch(C, [host.folder / C], Priority.FORESEEN)
     assert finish(host) == {A, B}
 
 
@@ -140,5 +140,5 @@ def test_a_job_that_is_foreseen_goes_before_a_preload(host, reads):
     reached = in_mid_read(reads, lambda: len(host.service.prefetcher.jobs()) == 2)
     host.manager.preload(A)
     reached.wait()
-    host.manager.prefetch(B, host.folder / B, Priority.FORESEEN)
+    host.manager.prefetch(B, [host.folder / B], Priority.FORESEEN)
     assert (finish(host), reads[-1]) == ({A, B}, A)

@@ -1,6 +1,6 @@
 """Reading files before they are loaded, and handing such a read over to the load that wants it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,17 +10,18 @@ from typing import NamedTuple
 from ..common.console import logger
 from ..common.errors import CheckpointError, ReadStoppedError, is_out_of_memory
 from ..common.units import MIB, format_bytes, format_seconds
+from ..store.ram import RamStore
 from ..system.memory import measure_memory
 from ..timing.log import explain
 from ..timing.recorder import Recorder
-from ..timing.report import READ, READ_ORIGINAL, READ_STAGED
+from ..timing.report import READ, READ_ORIGINAL, READ_STAGED, Evidence
 from .scheduler import DiskScheduler, Job, Priority
 
 _PROGRESS_SECONDS = 0.05
 _MEMORY_CHECK_SECONDS = 0.2
 _LEAST_AVAILABLE_BYTES = 512 * MIB
 _SECONDS_TO_STOP = 2  # A read that hangs on a lost mount must not hold up a load from another drive.
-_REMEMBERED_JOBS = 8
+_REMEMBERED_JOBS = 24
 _BEGAN = {  # Each completes "Reading began ...".
     Priority.FORESEEN: "while an earlier image was sampled",
     Priority.SELECTED: "on selection",
@@ -39,15 +40,14 @@ class Failure(NamedTuple):
 
 
 class PrefetchJob(Job):
-    """A read of a checkpoint, and perhaps its modules. One that is set aside keeps what it has, and goes on later."""
+    """A read of one file of the model `name`. One that is set aside keeps what it has, and goes on later."""
 
     STOPS_TO_GIVE_WAY = True
 
-    def __init__(self, owner: "Prefetcher", name: str, paths: Sequence[Path], priority: Priority, read: Read) -> None:
-        super().__init__(owner.scheduler, priority, paths[0])
+    def __init__(self, owner: "Prefetcher", name: str, path: Path, priority: Priority, read: Read) -> None:
+        super().__init__(owner.scheduler, priority, path)
         self.is_queued = True
         self.name = name
-        self.paths = list(paths)
         self.recorder = Recorder(name)
         self._owner = owner
         self._read = read
@@ -85,8 +85,9 @@ class PrefetchJob(Job):
 class Prefetcher:
     """The prefetch jobs and their outcomes. None touches a model: the load meets any error again, and reports it."""
 
-    def __init__(self, scheduler: DiskScheduler) -> None:
+    def __init__(self, scheduler: DiskScheduler, store: RamStore) -> None:
         self.scheduler = scheduler
+        self._store = store
         self.failures: dict[Path, Failure] = {}
         self._finished: dict[Path, PrefetchJob] = {}  # Guarded by the scheduler's lock.
 
@@ -99,12 +100,11 @@ class Prefetcher:
         jobs = [job for job in self.scheduler.jobs(PrefetchJob) if not job.is_cancelled]
         return sorted(jobs, key=lambda job: not job.has_turn)
 
-    def add(self, name: str, paths: Sequence[Path], priority: Priority, read: Read) -> None:
-        """The checkpoint is the first of the paths."""
+    def add(self, name: str, path: Path, priority: Priority, read: Read) -> None:
         with self.scheduler.changing():
-            if not any((job.paths, job.priority) == (list(paths), priority) for job in self.jobs()):
-                self.failures.pop(paths[0], None)
-                self.scheduler.start(PrefetchJob(self, name, paths, priority, read))
+            if not any((job.name, job.path, job.priority) == (name, path, priority) for job in self.jobs()):
+                self.failures.pop(path, None)
+                self.scheduler.start(PrefetchJob(self, name, path, priority, read))
 
     def cancel(self, is_unwanted: Callable[[PrefetchJob], bool] = lambda job: True) -> None:
         with self.scheduler.changing():
@@ -114,19 +114,24 @@ class Prefetcher:
                     job.cancel()
 
     @contextmanager
-    def handing_over(self, paths: Sequence[Path], recorder: Recorder) -> Iterator[None]:
-        """Around a load, which first waits for a read of its own files, and sets any other aside."""
+    def handing_over(self, paths: Collection[Path], recorder: Recorder) -> Iterator[None]:
+        """Around a load, which first waits for a running read of one of its files, and sets any other aside."""
         with self.scheduler.foreground():
-            awaited_bytes = self._take_over(paths, recorder)
+            awaited = self._take_over(paths, recorder)
             with self.scheduler.changing():
-                job = self._finished.pop(paths[0], None)
-                self.failures.pop(paths[0], None)
-            if job is not None and (awaited_bytes or job.priority is Priority.SELECTED):
-                recorder.evidence = replace(job.recorder.evidence)
+                jobs = [job for path in paths if (job := self._finished.pop(path, None))]
+                for path in paths:
+                    self.failures.pop(path, None)
+            own = [job for job in jobs if awaited.get(job.path) or job.priority is Priority.SELECTED]
+            if own:
+                recorder.evidence = _joined([job.recorder.evidence for job in own])
+            cached = {file.path for file, _ in self._store.contents()}
             try:
                 yield
             finally:
-                _credit(job, awaited_bytes, recorder)
+                _note_head_start(jobs if own or recorder.bytes_read < _bytes_read(jobs) else [], awaited, recorder)
+                if own or any(awaited.values()):
+                    _count_as_read(own, awaited, cached, recorder)
 
     def note_success(self, job: PrefetchJob) -> None:
         if job.recorder.bytes_read:
@@ -138,12 +143,12 @@ class Prefetcher:
         if not isinstance(error, CheckpointError) and not is_out_of_memory(error):
             logger.warning("%s could not be read ahead. %s", job.name, explain(error))
 
-    def _take_over(self, paths: Sequence[Path], recorder: Recorder) -> int:
-        """Returns the bytes that the load waited for."""
+    def _take_over(self, paths: Collection[Path], recorder: Recorder) -> dict[Path, int]:
+        """Returns the bytes of each file that the load waited for. It reads those that are still queued by itself."""
         with self.scheduler.changing():
             jobs = self.scheduler.jobs(PrefetchJob)
             for job in jobs:
-                is_ours = set(job.paths) <= set(paths)
+                is_ours = job.path in paths
                 if is_ours and job.has_turn and not (job.is_cancelled or job.must_stop):
                     job.hurry()
                 elif job.priority is Priority.SELECTED or (is_ours and job.priority is Priority.FORESEEN):
@@ -151,7 +156,7 @@ class Prefetcher:
                 elif job.has_turn:
                     job.must_stop = True
         self.scheduler.wait_until(lambda: all(job.is_awaited or not job.has_turn for job in jobs), _SECONDS_TO_STOP)
-        return sum(_wait_as_part_of_load(job, recorder) for job in jobs if job.is_awaited)
+        return {job.path: _wait_as_part_of_load(job, recorder) for job in jobs if job.is_awaited}
 
 
 def _wait_as_part_of_load(job: PrefetchJob, recorder: Recorder) -> int:
@@ -166,18 +171,37 @@ def _wait_as_part_of_load(job: PrefetchJob, recorder: Recorder) -> int:
     return nbytes
 
 
-def _credit(job: PrefetchJob | None, awaited_bytes: int, recorder: Recorder) -> None:
-    """A read on selection is part of the switch. Any other that ended in time has made it a warm one."""
-    nbytes = job.recorder.bytes_read if job else awaited_bytes
-    is_part_of_load = bool(awaited_bytes) or (job is not None and job.priority is Priority.SELECTED)
-    was_of_use = is_part_of_load or recorder.bytes_read < nbytes  # It may have been evicted since.
-    if job is not None and was_of_use and nbytes > awaited_bytes:
+def _bytes_read(jobs: list[PrefetchJob]) -> int:
+    return sum(job.recorder.bytes_read for job in jobs)
+
+
+def _joined(evidence: list[Evidence]) -> Evidence:
+    """The drive is that of the largest read."""
+    return replace(
+        max(evidence, key=lambda each: each.read_bytes),
+        read_bytes=sum(each.read_bytes for each in evidence),
+        read_seconds=sum(each.read_seconds for each in evidence),
+        lacking_bytes=sum(each.lacking_bytes for each in evidence),
+    )
+
+
+def _note_head_start(jobs: list[PrefetchJob], awaited: dict[Path, int], recorder: Recorder) -> None:
+    """For the jobs that were of use. What they read may have been evicted since."""
+    nbytes, awaited_bytes = _bytes_read(jobs), sum(awaited.get(job.path, 0) for job in jobs)
+    if nbytes > awaited_bytes:
+        seconds = sum(job.recorder.evidence.read_seconds for job in jobs)
         recorder.note(
-            f"Reading began {_BEGAN[job.priority]}: {format_bytes(nbytes)} took "
-            f"{format_seconds(job.recorder.evidence.read_seconds)}, and {1 - awaited_bytes / nbytes:.0%} was done "
-            "before this load."
+            f"Reading began {_BEGAN[jobs[0].priority]}: {format_bytes(nbytes)} took {format_seconds(seconds)}, and "
+            f"{1 - awaited_bytes / nbytes:.0%} was done before this load."
         )
-    if is_part_of_load:
-        recorder.bytes_read = max(recorder.bytes_read, nbytes)
-        recorder.staged_bytes = max(recorder.staged_bytes, job.recorder.staged_bytes if job else 0)
-        recorder.settle_source()
+
+
+def _count_as_read(jobs: list[PrefetchJob], awaited: dict[Path, int], cached: set[Path], recorder: Recorder) -> None:
+    """A read on selection, or one that was awaited, is part of the switch. Any other has made it a warm one."""
+    kept = [job for job in jobs if job.path in cached]  # The load has read the others again, and counted them.
+    others = [job for job in jobs if job not in kept]
+    awaited_others = sum(awaited.values()) - sum(awaited.get(job.path, 0) for job in kept)
+    recorder.bytes_read = _bytes_read(kept) + max(recorder.bytes_read, _bytes_read(others), awaited_others)
+    recorder.staged_bytes = max(recorder.staged_bytes, sum(job.recorder.staged_bytes for job in others))
+    recorder.staged_bytes += sum(job.recorder.staged_bytes for job in kept)
+    recorder.settle_source()

@@ -1,13 +1,12 @@
 """What a user can see of the models and do with them."""
 
+import math
 import threading
 from collections.abc import Iterable
 from pathlib import Path
 
 from ..common.errors import CheckpointError
 from ..formats.damage import KNOWN_DAMAGE
-from ..formats.weight_file import GGUF, format_for
-from ..loader.scheduler import Priority
 from ..system.speed import DiskSpeed, measure_disk
 from ..timing.history import History
 from ..transfer.devices import known_upload_methods
@@ -15,12 +14,16 @@ from .catalog.catalog import Catalog, Model
 from .catalog.folder import largest_file
 from .errors import RefusedError, UnknownNameError
 from .host import Host
+from .modules import Modules
 from .optimiser import Optimiser
 from .pins import Pins
+from .residency import Residency
 from .rows import NEEDS_ONE_FILE, Row, rows_of
 from .service import Service
 from .upkeep import Upkeep
 from .warming import Warming
+
+_SECONDS_BETWEEN_LOOKS = 3
 
 
 class Manager:
@@ -30,13 +33,16 @@ class Manager:
         self.service = service
         self.host = host
         self.pins = Pins(state_folder)
+        self.modules = Modules(service, state_folder)
         self.disk_speeds: dict[Path, DiskSpeed] = {}
         self._history = History(state_folder)
         self.catalog = Catalog(host.folders(), host.accepts, state_folder, service.is_loading, host.is_working)
-        self._warming = Warming(service, host, self.catalog, self.pins)
+        self._warming = Warming(service, host, self.catalog, self.pins, self.modules)
         self._upkeep = Upkeep(service, host, self.catalog, self._warming)
         self.optimiser = Optimiser(service, host)
         self.prefetch = self._warming.prefetch
+        self.read_selection = self._warming.read_selection
+        self.remember_modules = self._warming.remember
         self._one_action_at_a_time = threading.Lock()
         self._one_disk_test = threading.Lock()
         service.log.keep_in(self._history)
@@ -55,12 +61,20 @@ class Manager:
         self.optimiser.cancel()
 
     def rows(self, models: Iterable[Model] | None = None) -> list[Row]:
-        return rows_of(
-            self.catalog.models.values() if models is None else models, self.service, self.host, self.pins.names
-        )
+        models = list(self.catalog.models.values() if models is None else models)
+        self.modules.look_again((model.name for model in models), _SECONDS_BETWEEN_LOOKS)
+        return rows_of(models, self.service, self.host, self._warming)
+
+    def warm_names(self) -> list[str]:
+        """Of the models whose every file is in RAM."""
+        residency = Residency(self.service, self.modules)
+        file_names = {file.path.name for file, _ in self.service.store.contents()}  # Thousands of paths would be slow.
+        likely = {name: model for name, model in self.catalog.models.items() if name.rpartition("/")[2] in file_names}
+        self.modules.look_again(likely, math.inf)
+        return [name for name, model in likely.items() if residency.is_warm(model)]
 
     def notices(self) -> list[str]:
-        files = self.pins.file, self._history.file, self.catalog.known.file, self._damage_file
+        files = self.pins.file, self.modules.file, self._history.file, self.catalog.known.file, self._damage_file
         notices = [*self.host.notices(), *(file.problem for file in files if file.problem)]
         notices += [
             f"{device}: {method.explanation}."
@@ -73,18 +87,13 @@ class Manager:
     def preload(self, name: str) -> Model:
         model = self.usable(name)
         with self._one_action_at_a_time:
-            self._warming.require_room(model, "preloaded")
-            self.prefetch(name, model.path, Priority.PRELOAD)
+            self._warming.preload(model)
         return model
 
     def pin(self, name: str) -> Model:
         model = self.usable(name)
-        if format_for(name) is GGUF:
-            raise RefusedError(f"{name} cannot be pinned: GGUF files are not kept in RAM.")
         with self._one_action_at_a_time:
-            self._warming.require_room(model, "pinned")
-            self._warming.change_pins(add=[name])
-            self.prefetch(name, model.path, Priority.PIN)
+            self._warming.pin(model)
         return model
 
     def unpin(self, name: str) -> Model | None:
@@ -95,13 +104,12 @@ class Manager:
         return model
 
     def evict(self, name: str) -> Model:
-        """The active model stays loaded: only its copy in the cache goes."""
+        """The active model stays loaded: only its copy in the cache goes. So do modules that no other needs."""
         model = self.listed(name)
         with self._one_action_at_a_time:
             if name in self.pins.names:
                 raise RefusedError(f"{name} is pinned. Unpin it first.")
-            self.service.prefetcher.cancel(lambda job: job.path == model.path)
-            self.service.store.evict(model.path)
+            self._warming.evict(model)
         return model
 
     def usable(self, name: str) -> Model:

@@ -1,18 +1,36 @@
 """Each checkpoint as the table and the route show it."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from ..formats.weight_file import format_for
 from .catalog.catalog import Model
 from .host import Host
+from .modules import Module
 from .optimiser import conversion_for
+from .residency import FileState, Residency
 from .service import Service
+from .warming import Warming
 
 COLD, STAGED, WARM, ACTIVE = "cold", "staged", "warm", "active"
 READING, QUEUED, STAGING = "reading", "queued", "staging"
 NEEDS_ONE_FILE = "This web UI needs a checkpoint in one file. Merge the shards to use it."
+
+
+@dataclass
+class ModuleRow:
+    """A text encoder or VAE in the row of a checkpoint that was last used with it."""
+
+    name: str
+    state: str  # ACTIVE while the running model holds it for the next switch.
+    size: int
+    role: str
+    architecture: str
+    precision: str
+    cached: bool
+    ram_bytes: int
+    shards: int
 
 
 @dataclass
@@ -37,22 +55,40 @@ class Row:
     staged: bool  # Also while it is warm or active.
     shards: int
     conversion: str | None  # What the table offers: "optimise" or "merge".
+    modules: list[ModuleRow]
+    total_size: int  # With its modules.
+    evictable_bytes: int  # Of `ram_bytes`. The rest is in modules that other models need.
 
 
-def rows_of(models: Iterable[Model], service: Service, host: Host, pins: Collection[str]) -> list[Row]:
+def rows_of(models: Iterable[Model], service: Service, host: Host, warming: Warming) -> list[Row]:
     prefetcher, active, selected = service.prefetcher, host.active_path(), host.selected_path()
-    holdings = [holding for holding in service.store.holdings() if not holding.is_filling]
-    held = {holding.file.path: holding for holding in sorted(holdings, key=lambda holding: holding.is_warm)}
-    jobs = {job.path: READING if job.has_turn else QUEUED for job in reversed(prefetcher.jobs())}
+    pins, residency, users = warming.pins.names, Residency(service, warming.modules), warming.users_of_modules()
+    jobs = {job.name: READING if job.has_turn else QUEUED for job in reversed(prefetcher.jobs())}
     staging = service.staging
     copies, being_staged = (staging.versions, staging.being_written) if staging else ({}, [])
     loads = {report.checkpoint: report for report in reversed(service.log.reports)}
 
+    def module_row(module: Module, state: FileState) -> ModuleRow:
+        is_staged = copies.get(module.path) == module.file.version
+        return ModuleRow(
+            name=module.name,
+            state=ACTIVE if state.is_held else WARM if state.is_cached else STAGED if is_staged else COLD,
+            size=module.file.size,
+            role=module.role,
+            architecture=module.contents.architecture or "",
+            precision=module.precision,
+            cached=state.is_cached,
+            ram_bytes=state.ram_bytes,
+            shards=len(module.file.shards),
+        )
+
     def row(model: Model) -> Row:
-        holding, load, facts, found = held.get(model.path), loads.get(model.name), model.facts, model.found
-        if holding and holding.file.version != found.version:
-            holding = None
-        cached = holding is not None and holding.is_warm
+        load, facts, found = loads.get(model.name), model.facts, model.found
+        modules = warming.modules.of(model.name)
+        files = [residency.of_checkpoint(model), *map(residency.of_module, modules)]
+        cached = all(file.is_warm for file in files)
+        in_ram = [file for file in files if file.ram_bytes]
+        shared = warming.needed_by_others(model, users) if in_ram else set()
         staged = copies.get(model.path) == found.version
         is_recent = load is not None and load.started_at * 1e9 > found.modified_ns
         failure = prefetcher.failures.get(model.path)
@@ -67,32 +103,35 @@ def rows_of(models: Iterable[Model], service: Service, host: Host, pins: Collect
             architecture=facts.architecture if facts else "",
             precision=facts.precision if facts else "",
             cached=cached,
-            ram_bytes=holding.nbytes if holding else 0,
+            ram_bytes=sum(file.ram_bytes for file in in_ram),
             selected=model.path == selected,
-            background=jobs.get(model.path, STAGING if model.path in being_staged else None),
+            background=jobs.get(model.name, STAGING if model.path in being_staged else None),
             last_load_at=load.started_at if load else None,
             last_load_seconds=load.seconds if load and not load.error else None,
-            warning=error or _caveat(model, is_awaited=model.name in pins and not cached),
+            warning=error or _caveat(model, pinned_files=files if model.name in pins else []),
             staged=staged,
             shards=len(found.shards),
             conversion=conversion_for(model),
+            modules=list(map(module_row, modules, files[1:])),
+            total_size=found.size + sum(module.file.size for module in modules),
+            evictable_bytes=sum(file.ram_bytes for file in in_ram if file.path not in shared),
         )
 
     return list(map(row, models))
 
 
-def _caveat(model: Model, *, is_awaited: bool) -> str | None:
+def _caveat(model: Model, *, pinned_files: list[FileState]) -> str | None:
     if model.namesakes:
         return "Another models folder has a file of the same name, which this one hides. Rename one of them."
-    if is_awaited and not format_for(model.name).is_streamed:
-        return "Only the web UI can unpack a .ckpt, so it stays in RAM from its next load on."
+    if any(not file.is_warm and not format_for(file.path).is_streamed for file in pinned_files):
+        return "Only the web UI can unpack a .ckpt or .pt file, so it stays in RAM from its next load on."
     return None
 
 
 ORDERS: dict[str, Callable[[Row], Any]] = {
     "name": lambda row: 0,
     "state": lambda row: (row.state != ACTIVE, row.state != WARM, row.state != STAGED, not row.pinned, -row.ram_bytes),
-    "size": lambda row: row.size,
+    "size": lambda row: row.total_size,
     "architecture": lambda row: row.architecture,
     "precision": lambda row: row.precision,
     "last_load": lambda row: -(row.last_load_at or 0),
@@ -114,6 +153,7 @@ def _matches(row: Row, words: list[str]) -> bool:
         "pinned" * row.pinned,
         row.architecture,
         row.precision,
+        *(module.name for module in row.modules),
         trouble and f"problem {trouble}",
     )
     text = " ".join(filter(None, columns)).casefold()

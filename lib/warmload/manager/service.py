@@ -24,7 +24,7 @@ class Service:
         self.store = RamStore()
         self.log = LoadLog()
         self.scheduler = DiskScheduler()
-        self.prefetcher = Prefetcher(self.scheduler)
+        self.prefetcher = Prefetcher(self.scheduler, self.store)
         self.staging: Staging | None = None
         self.usual_dtypes: Dtypes = {}  # Of the last model, in a host whose precision does not follow the file's.
         self.held_files: frozenset[FileIdentity] = frozenset()  # Modules that the next switch keeps, and need not read.
@@ -34,6 +34,14 @@ class Service:
 
     def open(self, identity: FileIdentity, recorder: Recorder, unpacker: Unpacker | None = None) -> Load:
         return Load(identity, recorder, self.store, unpacker, self.staging, format_for(identity.path))
+
+    def keep_together(self, paths: Sequence[Path]) -> None:
+        """Keeps one model's files from pushing each other out of the cache. `loading` does it for those it is given.
+
+        A module that the running model holds gets no such shelter, since the switch will not read it.
+        """
+        held = {file.path for file in self.held_files}
+        self.store.keep_together(paths, frozenset(paths) - held)
 
     def stage_in(self, folder: Path | None, limit_bytes: int = 0, host_name: str = "") -> None:
         """None ends staging. The copies stay where they are."""
@@ -52,5 +60,6 @@ class Service:
         """Around each load. The checkpoint is the first of its files."""
         with self.log.recording(name) as recorder:
             recorder.progress_listeners += listeners
+            self.keep_together(paths)
             with self.prefetcher.handing_over(paths, recorder):
                 yield recorder

@@ -48,6 +48,7 @@ class Upkeep:
 
     def _run(self, stopped: threading.Event) -> None:
         seen: dict[str, Model] = {}
+        modules_seen = None
         followed, pins_due_at, staging_due_at = None, 0.0, 0.0
         while not stopped.wait(_TICK_SECONDS):
             try:
@@ -57,6 +58,8 @@ class Upkeep:
                 now = models, self._host.active_path(), self._host.selected_path()
                 if now != followed and self._service.store.is_enabled and self._host.follow(models):
                     followed = now
+                if (modules := (self._warming.modules.changes, self._service.held_files)) != modules_seen:
+                    modules_seen, pins_due_at = modules, 0.0
                 if time.monotonic() >= pins_due_at and self._warming.warm_pins():
                     pins_due_at = time.monotonic() + _PIN_RETRY_SECONDS
                 if time.monotonic() >= staging_due_at and (staging := self._service.staging) is not None:
@@ -67,12 +70,14 @@ class Upkeep:
                 stopped.wait(_PIN_RETRY_SECONDS)
 
     def _notice_changes(self, before: dict[str, Model], after: dict[str, Model]) -> bool:
-        """Frees what is outdated, and lets a pin follow its renamed file. True if a pinned model has changed."""
+        """Frees what is outdated, and lets pins and modules follow a renamed file. True if a pinned one has changed."""
         gone = [model for name, model in before.items() if name not in after or after[name].found != model.found]
         renamed = {model.found.version: model.name for model in gone if model.name not in after}
         for name in after.keys() - before.keys():
-            if (old_name := renamed.get(after[name].found.version)) in self._warming.pins.names:
-                self._warming.change_pins(add=[name], remove=[old_name])
+            if (old_name := renamed.get(after[name].found.version)) is not None:
+                self._warming.modules.rename(old_name, name)
+                if old_name in self._warming.pins.names:
+                    self._warming.change_pins(add=[name], remove=[old_name])
         current = {model.path: model.found.version for model in after.values()}
         for holding in self._service.store.holdings():
             path, version = holding.file.path, holding.file.version

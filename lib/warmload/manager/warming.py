@@ -1,102 +1,209 @@
 """Getting models into RAM before they are asked for, and keeping the pinned ones there."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from ..common.errors import CheckpointError
 from ..common.units import format_bytes
 from ..formats.contents import refuse_add_ons
 from ..formats.shards import find_model
-from ..formats.weight_file import format_for
+from ..formats.weight_file import WeightFile, format_for
 from ..loader.scheduler import Priority
 from ..store.eviction import Claim
+from ..system.identity import FileIdentity
 from ..timing.recorder import Recorder
 from .catalog.catalog import Catalog, Model
 from .errors import RefusedError
 from .host import Host
+from .modules import Modules, names_used_as_module
 from .pins import Pins
+from .residency import FileState, Residency, used_bytes
 from .service import Service
+
+_ASKED_FOR = (Priority.PRELOAD, Priority.PIN)
 
 
 class Warming:
-    """Prefetches checkpoints for preloads, pins and jobs, and says when the budget has no room for one."""
+    """Prefetches the files of models for selections, preloads, pins and jobs, and says when the budget has no room."""
 
-    def __init__(self, service: Service, host: Host, catalog: Catalog, pins: Pins) -> None:
+    def __init__(self, service: Service, host: Host, catalog: Catalog, pins: Pins, modules: Modules) -> None:
         self.pins = pins
+        self.modules = modules
         self._service = service
         self._host = host
         self._catalog = catalog
 
-    def prefetch(self, name: str, path: Path, priority: Priority) -> None:
-        claim = Claim.ORDINARY if priority is Priority.FORESEEN else Claim.INSISTENT
-        self._service.prefetcher.add(name, [path], priority, partial(self._read, path, claim))
+    def prefetch(self, name: str, paths: Sequence[Path], priority: Priority) -> None:
+        """The checkpoint is the first of the paths, and the rest are its modules."""
+        self._service.keep_together(paths)
+        for path in paths:
+            self._queue(name, path, paths, priority)
+
+    def read_selection(self, name: str, paths: Sequence[Path]) -> None:
+        """For a host that loads nothing until Generate. A file that stays selected goes on being read."""
+        self._service.prefetcher.cancel(lambda job: job.priority is Priority.SELECTED and job.path not in paths)
+        self.prefetch(name, paths, Priority.SELECTED)
+
+    def preload(self, model: Model) -> None:
+        self._require_room(model, "preloaded")
+        self.prefetch(model.name, [file.path for file in self._residency().files_of(model)], Priority.PRELOAD)
+
+    def pin(self, model: Model) -> None:
+        self._require_room(model, "pinned")
+        self.change_pins(add=[model.name])
+        self._read_pinned(model, self._pinned_files()[model.name], retries=True)
+
+    def evict(self, model: Model) -> None:
+        self._service.prefetcher.cancel(lambda job: job.name == model.name)
+        paths = {model.path, *self.modules.paths_of(model.name)}
+        self._service.store.evict(*paths - self.needed_by_others(model, self.users_of_modules()))
+
+    def users_of_modules(self) -> dict[Path, set[str]]:
+        """For each file, the pinned, warm or awaited models that have it, where it may be shared."""
+        residency, users = self._residency(), dict[Path, set[str]]()
+        wanted = {*self.pins.names, *(job.name for job in self._service.prefetcher.jobs())}
+        for name, model in self._catalog.models.items():
+            if name in wanted or residency.of_checkpoint(model).is_cached:
+                for path in (model.path, *self.modules.paths_of(name)):
+                    users.setdefault(path, set()).add(name)
+        return users
+
+    def needed_by_others(self, model: Model, users: dict[Path, set[str]]) -> set[Path]:
+        """Those of its files that evicting it leaves in RAM."""
+        return {path for path in self.modules.paths_of(model.name) if users.get(path, set()) - {model.name}} | (
+            {model.path} & self._service.store.pinned
+        )
+
+    def remember(self, name: str, modules: Sequence[Path]) -> None:
+        """After each load. A pin moves to the modules that its checkpoint now has."""
+        self.modules.remember(name, modules)
+        self.apply_pins()
 
     def change_pins(self, *, add: Collection[str] = (), remove: Collection[str] = ()) -> None:
         self.pins.change(add=add, remove=remove)
         self.apply_pins()
 
     def notices(self) -> list[str]:
-        notices = []
-        pinned_bytes, budget = sum(map(self._size_in_ram, self._pinned())), self._service.store.budget_bytes
-        if self._service.store.is_enabled and pinned_bytes > budget:
-            notices.append(
-                f"The pinned models need {format_bytes(pinned_bytes)}, and the budget is now {format_bytes(budget)}. "
-                "They are warmed again when RAM allows."
-            )
-        return notices
+        pinned_bytes = used_bytes(file for files in self._pinned_files().values() for file in files)
+        budget = self._service.store.budget_bytes
+        if not self._service.store.is_enabled or pinned_bytes <= budget:
+            return []
+        return [
+            f"The pinned models need {format_bytes(pinned_bytes)}, and the budget is now {format_bytes(budget)}. "
+            "They are warmed again when RAM allows."
+        ]
 
     def apply_pins(self) -> None:
-        self._service.store.pinned = frozenset(model.path for model in self._pinned())
+        self._service.store.pinned = frozenset(file.path for files in self._pinned_files().values() for file in files)
 
     def warm_pins(self) -> bool:
         """At start-up, and after RAM ran short. False if this is no time for it."""
         if self._service.is_loading() or self._host.is_working():
             return False
+        self.modules.look_again(self.pins.names)
         self.apply_pins()
         self._catalog.examine_soon(self._pinned())
-        warm = {file.path for file, _ in self._service.store.contents()}
-        if all(model.path in warm for model in self._pinned()):
+        residency = self._residency()
+        if all(file.is_cached for model in self._pinned() for file in residency.files_of(model)):
             return True
         self._service.store.refresh_budget()
-        room = self._service.store.budget_bytes
+        self.apply_pins()
+        pinned_files, admitted = self._pinned_files(), list[FileState]()
         for model in self._pinned():
-            if model.facts and not model.problem and self._size_in_ram(model) <= room:
-                room -= self._size_in_ram(model)
-                failure = self._service.prefetcher.failures.get(model.path)
-                is_hopeless = failure is not None and not failure.is_lack_of_ram
-                if model.path not in warm and format_for(model.name).is_streamed and not is_hopeless:
-                    self.prefetch(model.name, model.path, Priority.PIN)
+            files = pinned_files.get(model.name, [])
+            if model.facts and not model.problem and used_bytes(admitted + files) <= self._service.store.budget_bytes:
+                admitted += files
+                self._read_pinned(model, files, retries=False)
         return True
 
-    def require_room(self, model: Model, done: str) -> None:
-        if not self._service.store.is_enabled:
-            raise RefusedError("Warmload is switched off in Settings.")
-        if not (self._service.is_loading() or self._host.is_working()):
-            self._service.store.refresh_budget()
-        needed, budget = self._size_in_ram(model), self._service.store.budget_bytes
-        others = sum(self._size_in_ram(other) for other in self._pinned() if other.name != model.name)
-        if needed + others > budget:
-            pinned = f", of which other pins take {format_bytes(others)}" if others else ""
-            raise RefusedError(
-                f"{model.name} cannot be {done}: it needs {format_bytes(needed)}, and the budget is "
-                f"{format_bytes(budget)}{pinned}. {self._service.store.budget_reason}"
-            )
-
-    def _size_in_ram(self, model: Model) -> int:
-        """A load may have kept it in a narrower precision than the file's."""
-        held = [nbytes for file, nbytes in self._service.store.contents() if file.path == model.path]
-        return min(held, default=model.facts.used_bytes if model.facts else 0)
-
-    def _read(self, path: Path, claim: Claim, recorder: Recorder) -> None:
-        file, cache = find_model(path), self._service.store
-        if self._service.store.is_enabled and file not in dict(cache.contents()):
-            if not self._host.is_working():  # A job has set the budget before it took its own share of RAM.
-                self._service.store.refresh_budget()
-            load = self._service.open(file, recorder)
-            refuse_add_ons(load.file.name, load.file.contents)
-            with self._host.hashing(file) as job:
-                load.hash_job, load.claim = job, claim
-                load.prefetch(load.file.used_names, self._service.usual_dtypes)
+    def _residency(self) -> Residency:
+        return Residency(self._service, self.modules)
 
     def _pinned(self) -> list[Model]:
         return [model for name in self.pins.names if (model := self._catalog.models.get(name))]
+
+    def _pinned_files(self) -> dict[str, list[FileState]]:
+        """By name. What the running model holds is cached too, for when it has gone, unless RAM is short."""
+        residency = self._residency()
+        pinned = {model.name: residency.files_of(model) for model in self._pinned()}
+        if used_bytes(file for files in pinned.values() for file in files) <= self._service.store.budget_bytes:
+            return pinned
+        return {name: _not_held(files) for name, files in pinned.items()}
+
+    def _read_pinned(self, model: Model, files: list[FileState], *, retries: bool) -> None:
+        """`retries` is for the user's click. Otherwise a file is left out if reading it again would change nothing."""
+        paths = [file.path for file in files]
+        for file in files:
+            failure = self._service.prefetcher.failures.get(file.path)
+            is_hopeless = not format_for(file.path).is_streamed or (failure is not None and not failure.is_lack_of_ram)
+            if not file.is_cached and (retries or not is_hopeless):
+                self._queue(model.name, file.path, paths, Priority.PIN)
+
+    def _require_room(self, model: Model, done: str) -> None:
+        store = self._service.store
+        if not store.is_enabled:
+            raise RefusedError("Warmload is switched off in Settings.")
+        if not (self._service.is_loading() or self._host.is_working()):
+            store.refresh_budget()
+        self.modules.look_again([model.name, *self.pins.names])
+        residency = self._residency()
+        own = _not_held(residency.files_of(model))
+        pinned = _not_held([file for other in self._pinned() for file in residency.files_of(other)])
+        needed, total, budget = used_bytes(own), used_bytes(own + pinned), store.budget_bytes
+        if total > budget:
+            with_modules = " with its modules" if len(own) > 1 else ""
+            others = f", of which other pins take {format_bytes(total - needed)}" if total > needed else ""
+            raise RefusedError(
+                f"{model.name} cannot be {done}: it needs {format_bytes(needed)}{with_modules}, and the budget is "
+                f"{format_bytes(budget)}{others}. {store.budget_reason}"
+            )
+
+    # In a job's thread
+
+    def _queue(self, name: str, path: Path, paths: Sequence[Path], priority: Priority) -> None:
+        self._service.prefetcher.add(name, path, priority, partial(self._read, path, paths, priority))
+
+    def _read(self, path: Path, paths: Sequence[Path], priority: Priority, recorder: Recorder) -> None:
+        service, file, is_checkpoint = self._service, find_model(path), path == paths[0]
+        is_kept = not is_checkpoint and file in service.held_files and priority is not Priority.PIN
+        if not service.store.is_enabled or is_kept or self._is_cached(file, is_checkpoint=is_checkpoint):
+            return
+        if not self._host.is_working():  # A job has set the budget before it took its own share of RAM.
+            service.store.refresh_budget(self._bytes_to_build(paths) if priority is Priority.SELECTED else None)
+        load = service.open(file, recorder)
+        load.claim = Claim.INSISTENT if priority in _ASKED_FOR else Claim.ORDINARY
+        if not is_checkpoint:
+            load.prefetch(names_used_as_module(load.file))
+            return
+        refuse_add_ons(load.file.name, load.file.contents)
+        with self._host.hashing(file) as job:
+            load.hash_job = job
+            load.prefetch(load.file.used_names, None if priority is Priority.SELECTED else service.usual_dtypes)
+
+    def _is_cached(self, file: FileIdentity, *, is_checkpoint: bool) -> bool:
+        holdings = (each for each in self._service.store.holdings() if each.file == file and each.is_warm)
+        return any(not (is_checkpoint and holding.is_encoder_only) for holding in holdings)
+
+    def _bytes_to_build(self, paths: Sequence[Path]) -> int:
+        """The RAM that a selection's model will take, unless it can be written into the running one."""
+        files = [file for path in paths if (file := self._open(path))]
+        running = self._open(active) if (active := self._host.active_path()) else None
+        if running and files and running.contents.architecture == files[0].contents.architecture:
+            return 0
+        return sum(_stored_bytes(file) for file in files if file.identity not in self._service.held_files)
+
+    def _open(self, path: Path) -> WeightFile | None:
+        with suppress(CheckpointError):
+            return self._service.open(find_model(path), Recorder("")).file
+        return None
+
+
+def _not_held(files: list[FileState]) -> list[FileState]:
+    return [file for file in files if not file.is_held]
+
+
+def _stored_bytes(file: WeightFile) -> int:
+    """A pickle lists no tensors."""
+    return sum(file.header.tensors[name].nbytes for name in file.used_names) or file.identity.size

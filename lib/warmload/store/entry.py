@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from ..formats.contents import TEXT_ENCODER, part_of
 from ..formats.weight_file import WeightFile
 from ..transfer.page_locks import is_page_locked
 from ..transfer.sources import RAM_DEPTH
@@ -14,6 +15,10 @@ from .layout import Dtypes, can_serve, dtypes_of, layout_for
 
 BLOCK_BYTES = 16 * SPAN_BYTES  # A multiple, so that no span lies across two blocks.
 _LEAST_SHARE = 0.1  # Of a model that is kept in part.
+
+
+def _are_of_encoder(names: Iterable[str]) -> bool:
+    return all(part_of(name) == TEXT_ENCODER for name in names)
 
 
 class Entry:
@@ -27,6 +32,7 @@ class Entry:
         self.identity = file.identity
         self.layout = layout = layout_for(file.header, wanted)  # The tensors that it has room for.
         self.nbytes = self.whole_bytes = sum(tensor.nbytes for tensor in layout.values())
+        self.is_encoder_only = _are_of_encoder(layout) and not _are_of_encoder(file.header.tensors)
         self.blocks: list[Tensor] = []
         self.inherited: frozenset[str] = frozenset()  # Those that were in RAM before this filling.
         self.fresh_bytes = 0  # Of blocks that came from the system for this filling.

@@ -1,7 +1,7 @@
 """The RAM cache: recently used files, kept under a byte budget."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +49,7 @@ class Holding(NamedTuple):
     nbytes: int
     whole_bytes: int
     is_filling: bool
+    is_encoder_only: bool  # Of a checkpoint that lends its text encoder to another.
 
     @property
     def is_warm(self) -> bool:
@@ -67,6 +68,7 @@ class RamStore:
         self._entries: list[Entry] = []
         self._uses = Uses()
         self._suspensions = 0
+        self._companions: dict[Path, frozenset[Path]] = {}  # What each file may not push out.
         self.pinned: frozenset[Path] = frozenset()  # These give way to a lower budget alone, and last.
         self.expected: frozenset[Path] = frozenset()  # A running job will ask for these.
         self.budget_bytes = budget_bytes
@@ -74,22 +76,23 @@ class RamStore:
         self.is_enabled = True
         self.chosen_budget_bytes: int | None = None
         self.budget_reason = ""
-        self._cpu_weight_bytes = 0
+        self._cpu_weight_bytes = self._incoming_bytes = 0
 
     def rebudget(self, weights: Iterable[Tensor] = (), incoming_bytes: int = 0) -> None:
         """Called before each load and each generation with the model's tensors, or the size of the next."""
-        on_cpu = sum(tensor.numel() * tensor.dtype.itemsize for tensor in weights if tensor.is_cpu)
-        self._cpu_weight_bytes = max(incoming_bytes, on_cpu)
-        self.refresh_budget()
+        self._cpu_weight_bytes = sum(tensor.numel() * tensor.dtype.itemsize for tensor in weights if tensor.is_cpu)
+        self.refresh_budget(incoming_bytes)
 
-    def refresh_budget(self) -> None:
-        """Measures the memory again, for the model that was last described."""
+    def refresh_budget(self, incoming_bytes: int | None = None) -> None:
+        """Measures the memory again, for the model that was last described, or the size of the next."""
+        if incoming_bytes is not None:
+            self._incoming_bytes = incoming_bytes
         if not self.is_enabled:
             self.budget_bytes, self.budget_reason = 0, "Warmload is switched off in Settings."
             return
         filled = self.filled_bytes
         memory = measure_memory(untouched_bytes=max(0, self.held_bytes - filled))
-        terms = memory, filled, self._cpu_weight_bytes, self.chosen_budget_bytes
+        terms = memory, filled, max(self._cpu_weight_bytes, self._incoming_bytes), self.chosen_budget_bytes
         self.budget_bytes, self.budget_reason = cache_budget(*terms), explain_budget(*terms)
 
     @property
@@ -128,7 +131,11 @@ class RamStore:
         """Like `contents`, with the files that are kept in part or still being read."""
         with self._lock:
             entries = sorted(self._entries, key=lambda entry: -entry.last_used)
-            return [Holding(e.identity, e.nbytes, e.whole_bytes, e.is_filling) for e in entries if not e.is_outdated]
+            return [
+                Holding(e.identity, e.nbytes, e.whole_bytes, e.is_filling, e.is_encoder_only)
+                for e in entries
+                if not e.is_outdated
+            ]
 
     def clear(self) -> None:
         self.evict(*(holding.file.path for holding in self.holdings()))
@@ -164,6 +171,14 @@ class RamStore:
             for entry in self._entries:
                 entry.is_outdated |= entry.identity.path == file.path and entry.identity != file
             self._tidy()
+
+    def keep_together(self, paths: Collection[Path], needed: frozenset[Path]) -> None:
+        """None of a model's files may push out the `needed` ones among them, which now count as recently used."""
+        with self._lock:
+            self._companions |= dict.fromkeys(paths, needed)
+            for entry in self._entries:
+                if entry.identity.path in needed:
+                    entry.last_used = self._uses.tick()
 
     def note_use(self, file: FileIdentity) -> None:
         """Called once for each load, whether or not the cache took part."""
@@ -260,11 +275,12 @@ class RamStore:
 
     def _victims_of(self, entry: Entry, claim: Claim) -> list[Entry]:
         insists = claim is Claim.INSISTENT or entry.identity.path in self.pinned
+        spared = self.pinned | self._companions.get(entry.identity.path, frozenset())
 
         def gives_way(other: Entry) -> bool:
             if other.identity.path == entry.identity.path:
                 return True
-            if claim is Claim.FREE_ROOM or other.identity.path in self.pinned:
+            if claim is Claim.FREE_ROOM or other.identity.path in spared:
                 return False
             is_due = other.is_whole and self._uses.comes_round_sooner(other.last_used, than=entry.identity)
             return insists or not (is_due or other.identity.path in self.expected)

@@ -13,6 +13,7 @@ from ..manager.catalog.catalog import Model
 from ..manager.errors import RefusedError, UnknownNameError
 from ..manager.manager import Manager
 from ..manager.report import report_of
+from ..manager.rows import Row
 from ..timing.verdicts import verdicts_on
 from .cross_site import AllowedOrigins, refuse_other_sites
 from .login import require_login
@@ -53,13 +54,13 @@ def _add_public(router: APIRouter, manager: Manager) -> None:
     def models() -> Response:
         """The checkpoints, by name."""
         manager.catalog.wait_until_known(_SECONDS_FOR_FIRST_SCAN)
-        return _json(list(map(vars, manager.rows())))
+        return _json(list(map(_fields, manager.rows())))
 
 
 def _add_actions(router: APIRouter, manager: Manager) -> None:
     def act(action: Callable[[str], Model | None], name: str) -> Any:
         model = action(name)
-        return vars(manager.rows([model])[0]) if model else {"name": name, "pinned": False}
+        return _fields(manager.rows([model])[0]) if model else {"name": name, "pinned": False}
 
     for action in (manager.preload, manager.pin, manager.unpin, manager.evict):
         _add_post(router, action.__name__, "checkpoint", str, partial(act, action))
@@ -125,6 +126,11 @@ async def _read_field(request: Request, field: str, kind: type) -> Any:
     if type(value) is not kind:
         raise HTTPException(422, wanted)
     return value
+
+
+def _fields(row: Row) -> dict[str, Any]:
+    """`asdict` would be slow for thousands of rows."""
+    return vars(row) | {"modules": list(map(vars, row.modules))}
 
 
 def _json(value: Any, status: int = 200) -> Response:

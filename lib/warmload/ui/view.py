@@ -92,10 +92,7 @@ def _table(manager: Manager, rows: list[Row], query: Query) -> str:
 
 def _marks(manager: Manager) -> dict[str, str]:
     """By name, for the dropdown."""
-    cache, models = manager.service.store, manager.catalog.models
-    warm = {file.path for file, _ in cache.contents()}
-    warm_names = {path.name for path in warm}  # Comparing thousands of paths at each poll would be slow.
-    marks = {name: "warm" for name, m in models.items() if name.rpartition("/")[2] in warm_names and m.path in warm}
+    marks = dict.fromkeys(manager.warm_names(), "warm")
     for name in manager.pins.names:
         marks[name] = "warm, pinned" if name in marks else "pinned"
     return marks

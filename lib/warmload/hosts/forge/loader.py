@@ -21,9 +21,9 @@ from ..forks.switch import ForkSwitch
 from ..patches import Function, Wrapper
 from ..webui import settings
 from ..webui.adapter import Adapter
+from ..webui.listing import listed_name, path_of, path_of_module
 from ..webui.seams import PRESENT, Seams
 from ..webui.transaction import SwitchCall
-from .prefetch import SelectionReader
 from .rehearsal import LOADER, rehearse, require_some_modules
 from .selection import Selection, selected_info
 
@@ -65,7 +65,6 @@ class ForgeLoader(ForkLoader):
         super().__init__(adapter)
         self.choices = Selection(adapter.service)
         self._variant = variant or ForgeVariant()
-        self._selection_reader = SelectionReader(adapter.service, adapter.host)
         self._split_in_force: object = None
 
     def prepare(self) -> bool:
@@ -105,11 +104,13 @@ class ForgeLoader(ForkLoader):
 
     def _select(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         result = self.choices.refresh(original, *args, **kwargs)
-        if selected_info() is None or not settings.is_enabled() or _selection_is_loaded():
-            self._selection_reader.cancel()
+        manager, info = self._adapter.host.manager, selected_info()
+        if info is None or not settings.is_enabled() or _selection_is_loaded():
+            manager.read_selection("", [])
         else:
             self._adapter.read_settings()
-            self._selection_reader.start(selected_info(), _modules_of(sd_models.model_data.forge_loading_parameters))
+            modules = _modules_of(sd_models.model_data.forge_loading_parameters)
+            manager.read_selection(listed_name(info), [path_of(info), *map(path_of_module, modules)])
         return result
 
     # On Generate
@@ -149,9 +150,7 @@ class ForgeLoader(ForkLoader):
             if self._split_in_force not in (None, self._wanted_split()):
                 importlib.import_module(self._memory_manager).unload_all_models()
         with _as_if_still_selected(parameters):
-            result = forge_model_reload()
-        self._selection_reader.running_architecture = switch.contents.architecture
-        return result
+            return forge_model_reload()
 
     def _wanted_split(self) -> object:
         """The settings GPU Weights and Swap Location. After a load, Forge takes it that they have been applied."""

@@ -63,7 +63,7 @@ class Adapter:
         self.host.sorts_choices = spec.dropdown_is_sorted
         self.host.pairs_vaes_by_name = spec.pairs_vaes_by_name
         self.patches = Patches()
-        self.transaction: SwitchTransaction[Any] = SwitchTransaction(self.service, self.hashes, self.read_settings)
+        self.transaction: SwitchTransaction[Any] = SwitchTransaction(self.host.manager, self.hashes, self.read_settings)
         self.loader: Loader = pkgutil.resolve_name(f"{_HOSTS_PACKAGE}.{spec.loader}")(self)
 
     def install(self) -> None:

@@ -1,9 +1,12 @@
-"""Knowing which checkpoints a job will ask for, and when the host leaves the disk alone."""
+"""Knowing which files a job will ask for, and when the host leaves the disk alone."""
 
 import importlib
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from modules import sd_models, shared
 
@@ -11,7 +14,7 @@ from ...loader.scheduler import Priority
 from ...manager.manager import Manager
 from ..patches import Function, Wrapper
 from . import settings
-from .listing import listed_name, path_of
+from .listing import listed_name, path_of, path_of_module
 from .seams import Seams
 
 SEAMS: Seams = {
@@ -20,6 +23,18 @@ SEAMS: Seams = {
 }
 _AXES = ("xyz_plot_x", "xyz_plot_y", "xyz_plot_z")  # X/Y/Z leaves them on `shared.state`, also after its job.
 _NO_CHECKPOINT = (None, "", "None", "none", "Use same checkpoint")
+_SAME_MODULES = "Use same choices"
+
+
+class _Coming(NamedTuple):
+    """A checkpoint that a job will load, and the modules that it will have then."""
+
+    info: Any
+    modules: tuple[Path, ...]
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path_of(self.info), *self.modules]
 
 
 class Foresight:
@@ -91,16 +106,18 @@ class Foresight:
 
     def _plan(self, request: Any) -> None:
         running = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
-        serves_refiner = settings.serves_refiner()
-        refiner = _find(getattr(request, "refiner_checkpoint", None)) if serves_refiner else None
-        hires = _find(getattr(request, "hr_checkpoint_name", None)) if getattr(request, "enable_hr", False) else None
-        soon, later = [refiner, hires], [running] if refiner or hires else []
+        # It has just been loaded with the job's modules. The job's other checkpoints get the same, not their own.
+        modules = self._manager.modules.paths_of(listed_name(running)) if running else ()
+        refiner, hires = _find(getattr(request, "refiner_checkpoint", None)), _hires_pass(request, running, modules)
+        soon = [*_each_with(modules, [refiner]), *([hires] if hires else [])]
+        later = _each_with(modules, [running]) if soon else []
         for axis in self._live_axes():
             label = getattr(getattr(axis, "axis", None), "label", None)
-            if label == "Checkpoint name" or (label == "Refiner checkpoint" and serves_refiner):
-                to_come = self._to_come(axis, running if label == "Checkpoint name" else refiner)
+            if label in ("Checkpoint name", "Refiner checkpoint"):
+                to_come = _each_with(modules, self._to_come(axis, running if label == "Checkpoint name" else refiner))
                 soon, later = soon + to_come[:1], later + to_come
-        self._expect([info for info in soon if info and not _is_same(info, running)], list(filter(None, later)))
+        soon = [each for each in soon if not _is_same(each.info, running) or set(each.modules) != set(modules)]
+        self._expect(soon, later)
 
     def _to_come(self, axis: Any, current: Any) -> list[Any]:
         """The rest of an axis. A name may be on it twice, and an inner axis starts again."""
@@ -110,12 +127,30 @@ class Foresight:
         place = self._places[id(axis)] = next((index for index in places if _is_same(infos[index], current)), start)
         return [info for info in infos[place + 1 :] if info and not _is_same(info, current)]
 
-    def _expect(self, soon: list[Any], later: list[Any]) -> None:
-        service, paths = self._manager.service, list(map(path_of, soon))
-        service.store.expected = frozenset([*paths, *map(path_of, later)])
+    def _expect(self, soon: list[_Coming], later: list[_Coming]) -> None:
+        service, paths = self._manager.service, {path for each in soon for path in each.paths}
+        # A module that stays selected throughout is kept by each switch, and needs no room in the cache.
+        kept = {file.path for file in service.held_files if all(file.path in each.modules for each in soon + later)}
+        service.store.expected = frozenset(path for each in soon + later for path in each.paths) - kept
         service.prefetcher.cancel(lambda job: job.priority is Priority.FORESEEN and job.path not in paths)
-        for info, path in zip(soon, paths, strict=True):
-            self._manager.prefetch(listed_name(info), path, Priority.FORESEEN)
+        for each in soon:
+            self._manager.prefetch(listed_name(each.info), each.paths, Priority.FORESEEN)
+
+
+def _each_with(modules: tuple[Path, ...], infos: list[Any]) -> list[_Coming]:
+    return [_Coming(info, modules) for info in infos if info]
+
+
+def _hires_pass(request: Any, running: Any, modules: tuple[Path, ...]) -> _Coming | None:
+    """None if it has neither a checkpoint nor modules of its own."""
+    if not getattr(request, "enable_hr", False):
+        return None
+    info, names = _find(getattr(request, "hr_checkpoint_name", None)), getattr(request, "hr_additional_modules", None)
+    if not isinstance(names, list) or _SAME_MODULES in names:
+        return _Coming(info, modules) if info else None
+    listed = getattr(sys.modules.get("modules_forge.main_entry"), "module_list", {})
+    own = tuple(path_of_module(listed[name]) for name in map(os.path.basename, names) if name in listed)
+    return _Coming(info or running, own) if info or running else None
 
 
 def _find(name: Any) -> Any:

@@ -22,6 +22,12 @@ def path_of(info: Any) -> Path:
     return Path(info.filename).absolute()
 
 
+def path_of_module(filename: str) -> Path:
+    """A module in shards is listed under an alias below its index."""
+    path = Path(filename).absolute()
+    return path.parent if is_index(path.parent.name) else path
+
+
 def listed_name(info: Any) -> str:
     return str(info.name).replace("\\", "/")
 

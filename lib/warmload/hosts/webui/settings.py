@@ -33,10 +33,6 @@ def is_enabled() -> bool:
     return bool(shared.opts.data.get(ENABLED, True)) and not onnx
 
 
-def serves_refiner() -> bool:
-    return not shared.opts.data.get("refiner_fast_sd", False)  # Neo then maps the refiner's file by itself.
-
-
 def ram_budget() -> object:
     return shared.opts.data.get(RAM_BUDGET, AUTOMATIC)
 

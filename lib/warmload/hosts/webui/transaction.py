@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from modules import sd_models, shared
 
 from ...common.console import logger
 from ...loader.retry import release_frames, retrying_with_room
+from ...manager.manager import Manager
 from ...manager.service import Service
 from ...timing.log import explain
 from ...timing.recorder import Progress, Recorder
 from ...timing.report import HASH
 from . import clients, settings
 from .hashes import Hashes
-from .listing import listed_name, path_of
+from .listing import listed_name, path_of, path_of_module
 from .phases import HostTimer
 
 SwitchT = TypeVar("SwitchT", bound="Switch")
@@ -39,7 +39,7 @@ class SwitchCall(Generic[SwitchT]):
     discard: Callable[[SwitchT, BaseException], None] | None = None  # Clears away what a failed `apply` has left.
     restore: Callable[["SwitchCall[SwitchT]"], None] | None = None  # Goes back to `previous` after the last attempt.
     warn: Callable[[str], None] | None = None  # For a web UI that would not show the error in the page.
-    modules: Sequence[str] = ()  # The VAE and text encoders that are chosen beside the checkpoint.
+    modules: Sequence[str] = ()  # The VAE and text encoders, which are remembered if the switch succeeds.
     may_repeat: bool = True  # Not with a state dict from another extension, which the host empties as it loads it.
     previous: Any = field(default_factory=_running_info)
     has_touched: bool = False  # Whether an attempt that is over has touched the running model.
@@ -69,11 +69,12 @@ class Switch:
 class SwitchTransaction(Generic[SwitchT]):
     """Runs switches one at a time: records each, repeats it after lack of memory, tells the page and rolls back."""
 
-    def __init__(self, service: Service, hashes: Hashes, read_settings: Callable[[], None]) -> None:
-        self.service = service
+    def __init__(self, manager: Manager, hashes: Hashes, read_settings: Callable[[], None]) -> None:
+        self.service = manager.service
         self.timer = HostTimer()
         # The start-up load is outside the host's queue. A loader also holds it while it decides whether to switch.
         self.lock = threading.RLock()
+        self._manager = manager
         self._hashes = hashes
         self._read_settings = read_settings
         self._this_thread = threading.local()
@@ -113,18 +114,20 @@ class SwitchTransaction(Generic[SwitchT]):
                 with self._as_current(switch), switch.running():
                     call.check(switch)
                     switch.has_touched = True
-                    return call.apply(switch)
+                    result = call.apply(switch)
             except BaseException as error:
                 if switch.has_touched and call.discard is not None:
                     call.discard(switch, error)
                 raise
             finally:
                 call.has_touched |= switch.has_touched
+            self._manager.remember_modules(listed_name(call.info), list(map(path_of_module, call.modules)))
+            return result
 
     @contextmanager
     def recording(self, info: Any, modules: Sequence[str] = ()) -> Iterator[Recorder]:
         """Logs and times a load, and shows its progress in the page."""
-        job_text, paths = shared.state.textinfo, [path_of(info), *(Path(module).absolute() for module in modules)]
+        job_text, paths = shared.state.textinfo, [path_of(info), *map(path_of_module, modules)]
 
         def show_in_progress_bar(progress: Progress) -> None:
             shared.state.textinfo = f"Loading the checkpoint: {progress}"
