@@ -24,6 +24,10 @@ def pytest_addoption(parser):
     parser.addoption("--modules", metavar="WHOLE,SHARDED", help="in Forge or Neo, one text encoder in both forms")
     parser.addoption("--no-vae", metavar="NAME", help="a checkpoint without a VAE")
     parser.addoption("--holed", metavar="NAME", help="a checkpoint with zeros in its middle")
+    parser.addoption(
+        "--families", metavar="FILE", help="in Forge or Neo, a JSON file of checkpoints with their modules"
+    )
+    parser.addoption("--recorded", metavar="FILE", help="remembers stock's images of those between runs")
     parser.addoption("--steps", type=int, default=30, help="enough for sampling to outlast a read of one")
 
 
