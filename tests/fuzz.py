@@ -1,25 +1,32 @@
-"""Feeds mutated headers and indexes to their parsers. Anything but CheckpointError ends it with the input.
+"""Feeds mutated safetensors headers, indexes and GGUF headers to their parsers.
+
+Anything but CheckpointError ends it with the input.
 
 PYTHONPATH=lib python tests/fuzz.py [--count N] [--seed N]
 """
 
 import argparse
+import io
 import json
 import math
 import posixpath
 import random
 import re
+import struct
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 
 import safetensors
 import torch
+from support.files import gguf_bytes, gguf_text, original_shape_key
 
 from warmload.common.errors import CheckpointError
 from warmload.formats.dtypes import FORMAT_DTYPES
+from warmload.formats.gguf import TYPES, in_original_rows, parse_gguf_header
 from warmload.formats.header import header_length, parse_header
 from warmload.formats.index import parse_index
+from warmload.formats.weight_file import GGUF, WeightFile
 from warmload.system.identity import FileIdentity
 
 NAMES = ["a", "b.weight", "", "模型", '"\\', "\0", "\ud800", "__metadata__", "dtype", "shape", "weight_map", "[{"]
@@ -150,10 +157,60 @@ def indexes(count, seed):
     return outcomes
 
 
+def random_value(rng, kind, depth=0):
+    if kind == 8:
+        return gguf_text(rng.randbytes(rng.randrange(6)))
+    if kind == 9:
+        inner, count = rng.choice([0, 5, 8, 10, 9 if depth < 3 else 8]), rng.randrange(3)
+        return struct.pack("<IQ", inner, count) + b"".join(random_value(rng, inner, depth + 1) for _ in range(count))
+    return rng.randbytes({0: 1, 5: 4, 10: 8}[kind])
+
+
+def random_gguf(rng):
+    keys = [(b"key%d" % number, kind, random_value(rng, kind)) for number, kind in enumerate(rng.sample([0, 8, 9], 2))]
+    keys += [(b"general.alignment", 4, struct.pack("<I", 32))] * rng.randrange(2)
+    tensors = {}
+    for name in rng.sample(["a", "b.weight", "模型", "double_blocks.0", "x\nlora"], rng.randrange(4)):
+        kind, rows = rng.choice(list(TYPES)), [rng.randrange(3) for _ in range(rng.randrange(3))]
+        tensors[name] = kind, (*rows, TYPES[kind].values), rng.randbytes(math.prod(rows) * TYPES[kind].nbytes)
+        keys += [original_shape_key(name, tensors[name][1][::-1])] * rng.randrange(2)
+    whole = gguf_bytes(tensors, keys)
+    data, table_bytes = bytearray(whole), len(whole) - sum(len(raw) for _, _, raw in tensors.values())
+    for _ in range(rng.choice([0, 1, 1, 3])):
+        at, width = rng.randrange(table_bytes), rng.choice([1, 1, 4, 8])
+        number = rng.choice([0, 1, 9, rng.randrange(256), 2**31, 2**59, 2**63, -1]) % 256**width
+        data[at : at + width] = number.to_bytes(width, "little")
+    return mutate_bytes(rng, bytes(data)) if rng.random() < 0.15 else bytes(data), whole, tensors
+
+
+def gguf_headers(count, seed):
+    rng, outcomes = random.Random(seed), Counter()
+    for _ in range(count):
+        data, whole, written = random_gguf(rng)
+        file = FileIdentity(Path("a.gguf"), len(data), 0, 0)
+        with showing(data):
+            try:
+                header = parse_gguf_header(file, io.BytesIO(data))
+            except CheckpointError:
+                assert data != whole
+                outcomes["refused"] += 1
+                continue
+            for tensor in in_original_rows(header):
+                assert header.data_start <= tensor.start <= tensor.end <= len(data)
+            for name, tensor in header.tensors.items():
+                assert tensor.empty("meta").numel() * tensor.dtype.itemsize == tensor.nbytes
+                assert math.prod(header.shapes[name]) == math.prod(header.gguf[name].shape)
+            assert not header.tensors or "GGUF" in str(WeightFile(file, GGUF, header).contents)
+            if data == whole:
+                assert written == {n: (*header.gguf[n][:2], data[t.start : t.end]) for n, t in header.tensors.items()}
+            outcomes["accepted"] += 1
+    return outcomes
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--count", type=int, default=1_000_000)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    for fuzzed in (headers, indexes):
+    for fuzzed in (headers, indexes, gguf_headers):
         print(fuzzed.__name__, dict(fuzzed(options.count, options.seed)), flush=True)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .common.errors import CheckpointError
 from .formats.dtypes import parse_dtype
+from .formats.weight_file import refuse_gguf
 from .hub.locate import locate
 from .loader.load import Load
 from .loader.retry import retrying_with_room
@@ -36,6 +37,7 @@ def load_file(
     `path` is a safetensors file, an index of shards, the folder of either, or an hf:// name.
     """
     precision = None if dtype is None else parse_dtype(dtype)
+    refuse_gguf(path)
     file = locate(path)
 
     def attempt() -> dict[str, Tensor]:
@@ -67,6 +69,7 @@ def load_into(
     error in mid-read, the module's values are undefined until it is loaded again.
     """
     precision = None if dtype is None else parse_dtype(dtype)
+    refuse_gguf(path)
     file = locate(path)
     recorder = Recorder(file.path.name)
     target = None if device is None else torch.empty(0, device=device).device  # "cuda" gains its index.

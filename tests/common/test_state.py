@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from support.files import noise, write
 from support.standalone import join_our_threads
 
 from warmload.cli.options import state_folder_for
@@ -32,10 +33,6 @@ def log_in(folder):
 def test_format_1_opens_whole(tmp_path):
     state = shutil.copytree(FORMAT_1, tmp_path / "state")
     assert Pins(state).names == ("a.safetensors", "xl/模型.safetensors")
-    (known := KnownFacts(state)).load()
-    assert known.of(Found(Path("a.safetensors"), 2132630030, 1766670000000000000)) == Facts(
-        "SD 1.x", "fp16", 2132470614
-    )
     failed, loaded = log_in(state).reports
     assert (failed.error, loaded.checkpoint, loaded.seconds_of(READ)) == (
         "b.safetensors is empty.",
@@ -49,17 +46,21 @@ def test_format_1_opens_whole(tmp_path):
     )
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
-def test_remembered_headers_of_each_format_come_to_know_their_file(tmp_path, version):
+@pytest.mark.parametrize("version", ["1", "2", "3"])
+def test_remembered_headers_of_each_format_open_and_older_answers_are_renewed(tmp_path, monkeypatch, version):
     shutil.copy(FORMAT_1.with_name(version) / "headers.json", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "a.safetensors", {"net.head.modulation": noise(2), "net.patch_embedding.bias": noise(2)})
     found = Found(Path("a.safetensors"), 2132630030, 1766670000000000000, mark="249c6ab424061d383a6694778ecae4c6")
     (known := KnownFacts(tmp_path)).load()
-    assert known.of(found) == Facts("SD 1.x", "fp16", 2132470614)
-    assert known.of(found._replace(mark="another")) is None
+    assert (known.file.problem, known.largest_file()) == (None, found.path)
+    assert known.of(found) == (Facts("SD 1.x", "fp16", 2132470614) if version == "3" else None)
+
+    known.learn(found)
     known.save([found.path])
-    assert json.loads((tmp_path / "headers.json").read_text()) == json.loads(
-        (FORMAT_1.with_name("2") / "headers.json").read_text()
-    )
+    (known := KnownFacts(tmp_path)).load()
+    assert known.of(found) == Facts("Wan (bare diffusion model)", "fp16", 8)
+    assert known.of(found._replace(mark="another")) is None
 
 
 def test_the_history_comes_back_as_it_was_with_later_amendments(tmp_path):

@@ -89,7 +89,7 @@ def test_a_missing_file_and_a_folder(tmp_path):
         load_file(tmp_path)
 
 
-@pytest.mark.parametrize("parser", [fuzz.headers, fuzz.indexes])
+@pytest.mark.parametrize("parser", [fuzz.headers, fuzz.indexes, fuzz.gguf_headers])
 def test_a_quick_round_of_the_fuzzer(parser):
     outcomes = parser(count=4000, seed=0)
     assert min(outcomes["accepted"], outcomes["refused"]) > 100

@@ -82,7 +82,16 @@ def gguf_text(text):
     return struct.pack("<Q", len(text)) + text
 
 
+def original_shape_key(name, shape):
+    return b"comfy.gguf.orig_shape." + name.encode(), 9, struct.pack(f"<IQ{len(shape)}i", 5, len(shape), *shape)
+
+
 def write_gguf(path, tensors, keys=()):
+    path.write_bytes(gguf_bytes(tensors, keys))
+    return path
+
+
+def gguf_bytes(tensors, keys=()):
     """Each tensor is the number of its type, its shape and its bytes. Each key is its name, type and value's bytes."""
     header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys))
     header += b"".join(gguf_text(name) + struct.pack("<I", kind) + value for name, kind, value in keys)
@@ -93,8 +102,7 @@ def write_gguf(path, tensors, keys=()):
             f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, len(data)
         )
         data += raw
-    path.write_bytes(header + bytes(-len(header) % 32) + data)
-    return path
+    return header + bytes(-len(header) % 32) + data
 
 
 def replace_with_older(path, tensors):

@@ -14,6 +14,7 @@ from ..convert.output import require_room_for
 from ..convert.plan import plan_conversion
 from ..convert.run import convert
 from ..convert.source import open_source
+from ..formats.weight_file import refuse_gguf
 from ..hub.locate import local_path
 from ..hub.names import parse_hub_name
 from .options import MODEL_HELP, CommandError, add_dtype_argument
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if parse_hub_name(options.output):
         raise CommandError("OUTPUT must be a file on this machine. Nothing is uploaded.")
+    refuse_gguf(options.source)
     output = options.output.absolute()
     require_room_for(output, 0)  # Before a download is waited for.
     source = open_source(local_path(options.source, or_slices=True), options.ranks, options.files)

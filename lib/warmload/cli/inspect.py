@@ -6,9 +6,10 @@ from typing import Any
 
 from ..common.console import printable
 from ..common.units import format_bytes
-from ..formats.contents import EMA_PREFIX, identify
-from ..formats.dtypes import describe_precision
+from ..formats.contents import BARE_MODEL, EMA_PREFIX
+from ..formats.quantisation import describe_storage
 from ..formats.shards import header_of
+from ..formats.weight_file import WeightFile, format_for
 from ..hub.locate import locate
 from ..system.identity import FileIdentity
 from .options import MODEL_HELP
@@ -28,18 +29,21 @@ def run(options: argparse.Namespace) -> None:
 
 def _facts(file: FileIdentity) -> dict[str, Any]:
     header = header_of(file)
-    contents, tensors = identify(header.shapes), header.tensors.values()
+    contents, tensors = WeightFile(file, format_for(file.path), header).contents, header.tensors.values()
     return {
         "name": file.path.name,
         "description": str(contents),
         "kind": contents.kind,
         "architecture": contents.architecture,
+        "quantisation": contents.quantisation,
+        "text_encoders": [encoder.name for encoder in contents.family.encoders] if contents.family else [],
+        "vae": contents.family.vae.name if contents.family and contents.family.vae else None,
         "missing_parts": list(contents.missing_parts),
         "belongs_in": contents.home_folder,
         "size": file.size,
         "shards": [shard.path.name for shard in file.shards],
         "tensors": len(tensors),
-        "precision": describe_precision((tensor.dtype, tensor.nbytes) for tensor in tensors),
+        "precision": describe_storage(header, header.tensors, contents.quantisation),
         "ema_bytes": sum(tensor.nbytes for tensor in tensors if tensor.name.startswith(EMA_PREFIX)),
         "trailing_bytes": header.trailing_bytes,
         "metadata": header.metadata,
@@ -56,6 +60,9 @@ def _lines(facts: dict[str, Any]) -> list[str]:
     if facts["belongs_in"]:
         lines.append(f"  A web UI expects it in {facts['belongs_in']}.")
     lines += [f"  It has no {part}." for part in facts["missing_parts"]]
+    if facts["kind"] == BARE_MODEL or facts["missing_parts"]:
+        needs = facts["text_encoders"] + ([f"the VAE of {facts['vae']}"] if facts["vae"] else [])
+        lines += [f"  Its family takes {', '.join(needs)}."] if needs else []
     if facts["ema_bytes"]:
         lines.append(f"  {format_bytes(facts['ema_bytes'])} are EMA weights, which a switch does not read.")
     if facts["trailing_bytes"]:

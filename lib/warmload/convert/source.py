@@ -16,6 +16,7 @@ from ..formats.foreign import is_safetensors
 from ..formats.header import Header, StoredTensor
 from ..formats.index import RANK_FILE, is_index, is_one_of_several_shards
 from ..formats.shards import find_model, header_of, headers_of_shards, joined
+from ..formats.weight_file import refuse_gguf
 from ..system.identity import SHARD_STRIDE, FileIdentity, PathLike
 from .ranks import ONE_SAVE, absent_file, why_incomplete
 
@@ -54,6 +55,7 @@ class SourceModel:
 
 def open_source(path: PathLike, ranks: int | None = None, file_count: int | None = None) -> SourceModel:
     """One rank's file stands for all those beside it. The numbers are those of the save, as the user states them."""
+    refuse_gguf(path)
     if files := _possible_slices(Path(path).absolute()):
         headers = headers_of_shards(files)
         if RANK_FILE.fullmatch(files[0].path.name) or all(_OFFSETS_KEY in header.metadata for header in headers):

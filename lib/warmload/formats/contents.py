@@ -1,26 +1,40 @@
 """What a file is, judged by its tensors' names and shapes."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from ..common.errors import CheckpointError
-from .families import Shapes, family_of, has_bare_model
+from .families import CLIP_NORM, T5_NORM, Family, encoders_in, family_of, vae_in
+from .families import UNET_PREFIX as UNET_PREFIX
 from .index import is_one_of_several_shards
+from .marks import Names, Shapes
 
 CHECKPOINT = "checkpoint"
 BARE_MODEL = "bare diffusion model"
-UNKNOWN = "unknown"
-UNET_PREFIX = "model.diffusion_model."
-EMA_PREFIX = "model_ema."
 TEXT_ENCODER = "text encoder"
+VAE = "VAE"
+UNKNOWN = "unknown"
+EMA_PREFIX = "model_ema."
 OPTIONAL_PARTS = {
-    "VAE": ("first_stage_model.", "vae."),
+    VAE: ("first_stage_model.", "vae."),
     TEXT_ENCODER: ("cond_stage_model.", "conditioner.", "text_encoders."),
 }
 
-_LORA_MARKS = ("lora_up", "lora_down", "lora_A", "lora_B", ".lora.", "hada_w1", "lokr_w1", "oft_blocks")
-_CONTROLNET_PREFIXES = ("control_model.", "controlnet_", "input_hint_block.")
-_VAE_PREFIXES = ("decoder.conv_in.", "first_stage_model.decoder.conv_in.")
+_PARTS = "|".join(prefix for prefixes in OPTIONAL_PARTS.values() for prefix in prefixes)
+_LORA = "lycoris_|*lora|*.hada_|*.lokr_|*.oft_|*.boft_|*.diff\n|*.diff_b\n|*.set_weight\n"
+_UNET_BLOCKS = "input_blocks.|down_blocks."
+_CONTROLNET = "control_model.|controlnet_|input_hint_block."
+_CONTROL_ADAPTER = "control_layers.|control_blocks.|lllite_|adapter.body.|body.0.block1."
+_VAE = "|".join(
+    prefix + name
+    for prefix in ("", *OPTIONAL_PARTS[VAE])
+    for name in ("decoder.conv_in.", "decoder.middle.0.residual.")
+)
+_UPSCALER = (  # ESRGAN, SwinIR and their successors, Compact, SPAN, PLKSR, RCAN, ScuNET and OmniSR.
+    "model.1.sub.|RRDB_trunk.|body.0.rdb1.|conv_after_body.|body.2.weight|block_1.c1_r.|feats.1.lk.|tail.0.0.|"
+    "m_head.0.|residual_layer.0.residual_layer."
+)
 _EMBEDDING_NAMES = {"emb_params", "clip_l", "clip_g"}
 
 
@@ -29,42 +43,37 @@ class Role:
     """What a file is used for, and how its tensors show that."""
 
     kind: str
-    fits: Callable[[Shapes], bool]
-    has_family: bool = False  # Whether the table of families applies to it.
+    fits: Callable[[Names], bool]
     home_folder: str | None = None  # Where a web UI expects it, if not among the checkpoints.
 
 
-def _has_prefix(names: Collection[str], prefixes: tuple[str, ...]) -> bool:
-    return any(name.startswith(prefixes) for name in names)
+def _is_checkpoint(names: Names) -> bool:
+    return names.has(UNET_PREFIX) or (names.has("net.") and names.has(_PARTS))
 
 
-def _is_lora_name(name: str) -> bool:
-    return name.startswith("lora_") or any(mark in name for mark in _LORA_MARKS)
+def _is_text_encoder(names: Names) -> bool:
+    """Of language models only those count that a family takes, since some diffusion models have their names."""
+    is_t5_encoder = names.has(T5_NORM) and not names.has("decoder.|dec.")
+    is_clip = names.has(CLIP_NORM) and names.has("*token_embedding.")
+    return is_t5_encoder or is_clip or names.has("v.blk.") or bool(encoders_in(names))
 
 
-def _is_checkpoint(shapes: Shapes) -> bool:
-    return any(name.startswith(UNET_PREFIX) and not _is_lora_name(name) for name in shapes)
-
-
-def _is_svdquant(shapes: Shapes) -> bool:
-    """Whether it is a model in SVDQuant, which keeps a low-rank branch under a LoRA's names."""
-    return any(name.endswith(".qweight") for name in shapes)
-
-
-def _is_embedding(shapes: Shapes) -> bool:
-    return bool(shapes) and shapes.keys() <= _EMBEDDING_NAMES
+def _is_embedding(names: Names) -> bool:
+    return bool(names.shapes) and names.shapes.keys() <= _EMBEDDING_NAMES
 
 
 # The first that fits counts: a checkpoint holds a VAE, and a ControlNet has the blocks of a diffusion model.
 ROLES = (
-    Role(CHECKPOINT, _is_checkpoint, has_family=True),
-    Role(BARE_MODEL, _is_svdquant),
-    Role("LoRA", lambda shapes: any(map(_is_lora_name, shapes)), home_folder="models/Lora"),
-    Role("ControlNet", lambda shapes: _has_prefix(shapes, _CONTROLNET_PREFIXES), home_folder="models/ControlNet"),
-    Role("VAE", lambda shapes: _has_prefix(shapes, _VAE_PREFIXES), home_folder="models/VAE"),
-    Role("textual inversion embedding", _is_embedding, home_folder="embeddings"),
-    Role(BARE_MODEL, has_bare_model, has_family=True),
-    Role(UNKNOWN, lambda shapes: True),
+    Role(CHECKPOINT, _is_checkpoint),
+    Role("IP-Adapter", lambda names: names.has("ip_adapter"), "models/ControlNet"),
+    Role("ControlNet", lambda names: names.has(_CONTROLNET), "models/ControlNet"),
+    Role(BARE_MODEL, lambda names: names.has(_UNET_BLOCKS) or family_of(names) is not None),
+    Role("ControlNet", lambda names: names.has(_CONTROL_ADAPTER), "models/ControlNet"),
+    Role(VAE, lambda names: names.has(_VAE), "models/VAE"),
+    Role(TEXT_ENCODER, _is_text_encoder, "models/text_encoder"),
+    Role("upscaler", lambda names: names.has(_UPSCALER), "models/ESRGAN"),
+    Role("textual inversion embedding", _is_embedding, "embeddings"),
+    Role(UNKNOWN, lambda names: True),
 )
 
 
@@ -76,20 +85,35 @@ class Contents:
     architecture: str | None = None
     missing_parts: tuple[str, ...] = ()
     home_folder: str | None = None
+    family: Family | None = None  # The record of a diffusion model.
+    quantisation: str | None = None  # Shapes do not show it, so only a `WeightFile` gives it.
 
     def __str__(self) -> str:
-        if self.kind == UNKNOWN:
-            return "a set of tensors that is not a Stable Diffusion checkpoint"
-        return f"a {self.kind} ({self.architecture})" if self.architecture else f"a {self.kind}"
+        article = "an" if self.kind[0].lower() in "aeiou" else "a"
+        what = "a set of tensors of an unknown kind" if self.kind == UNKNOWN else f"{article} {self.kind}"
+        details = ", ".join(filter(None, (self.architecture, self.quantisation)))
+        return f"{what} ({details})" if details else what
 
 
 def identify(shapes: Shapes) -> Contents:
     """Looks a file's tensors up in the tables of roles and families."""
-    role = next(role for role in ROLES if role.fits(shapes))
-    family = family_of(shapes) if role.has_family else None
+    names = Names(shapes)
+    # A merge may leave a LoRA's tensors in a model, and SVDQuant and some IP-Adapters have their own.
+    if of_lora := names.marked(_LORA) - names.marked("ip_adapter"):
+        names = Names({name: shape for name, shape in shapes.items() if name not in of_lora})
+        if not names.shapes or _values(shapes, of_lora) > _values(shapes, names.shapes):
+            return Contents("LoRA", home_folder="models/Lora")
+    role = next(role for role in ROLES if role.fits(names))
+    family = family_of(names) if role.kind in (CHECKPOINT, BARE_MODEL) else None
+    known = encoders_in(names) if role.kind == TEXT_ENCODER else [vae_in(names) if role.kind == VAE else family]
     expected_parts = OPTIONAL_PARTS if role.kind == CHECKPOINT else {}
-    missing_parts = tuple(part for part, prefixes in expected_parts.items() if not _has_prefix(shapes, prefixes))
-    return Contents(role.kind, family.name if family else None, missing_parts, role.home_folder)
+    missing_parts = tuple(part for part, prefixes in expected_parts.items() if not any(map(names.has, prefixes)))
+    architecture = " + ".join(each.name for each in known if each) or None
+    return Contents(role.kind, architecture, missing_parts, role.home_folder, family)
+
+
+def _values(shapes: Shapes, names: Collection[str]) -> int:
+    return sum(math.prod(shapes[name]) for name in names)
 
 
 def refuse_add_ons(file_name: str, contents: Contents) -> None:
@@ -105,7 +129,7 @@ def refuse_add_ons(file_name: str, contents: Contents) -> None:
 
 def used_names(names: Collection[str]) -> list[str]:
     """The names that a host may use: EMA weights are left out, unless there are no others."""
-    has_unet = _has_prefix(names, (UNET_PREFIX,))
+    has_unet = any(name.startswith(UNET_PREFIX) for name in names)
     return [name for name in names if not (has_unet and name.startswith(EMA_PREFIX))]
 
 

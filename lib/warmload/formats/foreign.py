@@ -28,6 +28,10 @@ def is_safetensors(file_name: str) -> bool:
     return file_name.lower().endswith((".safetensors", ".sft"))
 
 
+def is_gguf(file_name: str) -> bool:
+    return file_name.lower().endswith(".gguf")
+
+
 def format_of(start: bytes) -> str | None:
     """From a file's first bytes."""
     if not any(start):

@@ -2,10 +2,11 @@
 
 import math
 import struct
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from operator import attrgetter
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import torch
 
@@ -16,7 +17,8 @@ from ..system.stalls import unless_stalled
 from .foreign import GGUF_START, SNIFF_BYTES, describe_foreign
 from .header import MAX_HEADER_BYTES, MAX_TENSORS, GgufTensor, Header, StoredTensor
 
-MAX_ITEMS = 4_000_000  # Keys, texts and lists. The largest vocabularies take a quarter.
+MAX_KEYS = 200_000  # A tensor may have one.
+MAX_ITEMS = 4_000_000  # Texts and lists. The largest vocabularies take a quarter.
 MAX_NESTING = 8
 
 _VERSIONS = (2, 3)
@@ -26,15 +28,51 @@ _MAX_NAME_BYTES = 65_535
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 _UINT32, _INT32, _TEXT, _LIST = 4, 5, 8, 9
 _NUMBER_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
-_PLAIN_TYPES = {
-    **{0: torch.float32, 1: torch.float16, 28: torch.float64, 30: torch.bfloat16},
-    **{24: torch.int8, 25: torch.int16, 26: torch.int32, 27: torch.int64},
-}
-_BLOCKS = {  # By the number of a quantised type: the values in a block, and its bytes.
-    **{2: (32, 18), 3: (32, 20), 6: (32, 22), 7: (32, 24), 8: (32, 34), 20: (32, 18), 39: (32, 17)},
-    **{10: (256, 84), 11: (256, 110), 12: (256, 144), 13: (256, 176), 14: (256, 210), 15: (256, 292)},
-    **{16: (256, 66), 17: (256, 74), 18: (256, 98), 19: (256, 50), 21: (256, 110), 22: (256, 82)},
-    **{23: (256, 136), 29: (256, 56), 34: (256, 54), 35: (256, 66)},
+
+
+class GgufType(NamedTuple):
+    """One of ggml's ways of storing values, in blocks."""
+
+    name: str
+    values: int  # In a block.
+    nbytes: int  # Of a block.
+    dtype: torch.dtype = torch.uint8
+
+
+TYPES = {
+    0: GgufType("F32", 1, 4, torch.float32),
+    1: GgufType("F16", 1, 2, torch.float16),
+    2: GgufType("Q4_0", 32, 18),
+    3: GgufType("Q4_1", 32, 20),
+    6: GgufType("Q5_0", 32, 22),
+    7: GgufType("Q5_1", 32, 24),
+    8: GgufType("Q8_0", 32, 34),
+    10: GgufType("Q2_K", 256, 84),
+    11: GgufType("Q3_K", 256, 110),
+    12: GgufType("Q4_K", 256, 144),
+    13: GgufType("Q5_K", 256, 176),
+    14: GgufType("Q6_K", 256, 210),
+    15: GgufType("Q8_K", 256, 292),
+    16: GgufType("IQ2_XXS", 256, 66),
+    17: GgufType("IQ2_XS", 256, 74),
+    18: GgufType("IQ3_XXS", 256, 98),
+    19: GgufType("IQ1_S", 256, 50),
+    20: GgufType("IQ4_NL", 32, 18),
+    21: GgufType("IQ3_S", 256, 110),
+    22: GgufType("IQ2_S", 256, 82),
+    23: GgufType("IQ4_XS", 256, 136),
+    24: GgufType("I8", 1, 1, torch.int8),
+    25: GgufType("I16", 1, 2, torch.int16),
+    26: GgufType("I32", 1, 4, torch.int32),
+    27: GgufType("I64", 1, 8, torch.int64),
+    28: GgufType("F64", 1, 8, torch.float64),
+    29: GgufType("IQ1_M", 256, 56),
+    30: GgufType("BF16", 1, 2, torch.bfloat16),
+    34: GgufType("TQ1_0", 256, 54),
+    35: GgufType("TQ2_0", 256, 66),
+    39: GgufType("MXFP4", 32, 17),
+    40: GgufType("NVFP4", 64, 36),
+    41: GgufType("Q1_0", 128, 18),
 }
 
 
@@ -44,10 +82,32 @@ def read_gguf_header(file: FileIdentity) -> Header:
 
     def read() -> Header:
         with file.path.open("rb") as stream:
-            return _GgufParser(file, stream).header()
+            return parse_gguf_header(file, stream)
 
     with explaining_os_errors(file.path):
         return unless_stalled(file.path, read)
+
+
+def parse_gguf_header(file: FileIdentity, stream: BinaryIO) -> Header:
+    return _GgufParser(file, stream).header()
+
+
+def in_original_rows(header: Header) -> Iterator[StoredTensor]:
+    """The tensors of a file in any format, in rows at whose bounds a trainer's zeros would begin and end."""
+    for name, tensor in header.tensors.items():
+        if (described := header.gguf.get(name)) is None or not tensor.nbytes:
+            yield tensor
+            continue
+        shape, (_, values, nbytes, _) = described.original_shape or described.shape, TYPES[described.type]
+        if values > 1:  # Where blocks reach across rows, zeros may begin anywhere.
+            has_rows = len(shape) > 1 and shape[-1] % values == 0
+            shape = (*shape[:-1], shape[-1] // values * nbytes) if has_rows else (tensor.nbytes // 2, 2)
+        yield tensor._replace(shape=shape)
+
+
+def _is_too_large(shape: tuple[int, ...]) -> bool:
+    """For torch, even if it has no values."""
+    return math.prod(filter(None, shape)) >= 1 << 60
 
 
 class _GgufParser:
@@ -67,6 +127,9 @@ class _GgufParser:
             raise error(f"{self._file.path.name} {describe_foreign(start, 'GGUF')}")
         self._stream.seek(0)
         _, version, tensor_count, key_count = self._numbers("<4sIQQ")
+        if version == 1 or version in (each << 24 for each in _VERSIONS):
+            how = "in version 1 of the format" if version == 1 else "for big-endian machines"
+            raise CheckpointError(f"{self._file.path.name} is a GGUF file {how}. Use another version of the model.")
         if version not in _VERSIONS:
             raise self._damaged(f"it claims version {version} of the format")
         if tensor_count > MAX_TENSORS:
@@ -84,26 +147,28 @@ class _GgufParser:
     def _read_metadata(self, key_count: int) -> int:
         """Returns the alignment, notes the original shapes, and steps over the rest."""
         alignment = _DEFAULT_ALIGNMENT
-        self._count(key_count)
+        if key_count > MAX_KEYS:
+            raise self._damaged(f"it has more than {MAX_KEYS:,} keys")
         for _ in range(key_count):
             key = self._name()
             (kind,) = self._numbers("<I")
             if key == "general.alignment" and kind == _UINT32:
                 (alignment,) = self._numbers("<I")
-            elif key.startswith(_ORIGINAL_SHAPE):
-                self._read_original_shape(key.removeprefix(_ORIGINAL_SHAPE), kind)
+            elif key.startswith(_ORIGINAL_SHAPE) and kind == _LIST:
+                self._read_original_shape(key.removeprefix(_ORIGINAL_SHAPE))
             else:
                 self._skip_values(kind, 1, nesting=0)
         if not alignment:
             raise self._damaged("its alignment is zero")
         return alignment
 
-    def _read_original_shape(self, name: str, kind: int) -> None:
-        inner_kind, count = self._numbers("<IQ")
-        if (kind, inner_kind) != (_LIST, _INT32) or count > _MAX_DIMENSIONS:
+    def _read_original_shape(self, name: str) -> None:
+        kind, count = self._numbers("<IQ")
+        if kind != _INT32:  # Neo takes no other.
+            self._skip_values(kind, count, nesting=1)
+            return
+        if count > _MAX_DIMENSIONS:
             raise self._damaged(f"{quoted(name)} has an impossible original shape")
-        if len(self._original_shapes) == MAX_TENSORS:
-            raise self._damaged(f"it lists more than {MAX_TENSORS:,} tensors")
         self._original_shapes[name] = self._numbers(f"<{count}I")
 
     def _skip_values(self, kind: int, count: int, nesting: int) -> None:
@@ -130,22 +195,21 @@ class _GgufParser:
             raise self._damaged(f"{quoted(name)} has an impossible shape")
         shape = self._numbers(f"<{dimensions}Q")[::-1]
         kind, start = self._numbers("<IQ")
-        original_shape = self._original_shapes.get(name)
-        if original_shape is not None and math.prod(original_shape) != math.prod(shape):
-            raise self._damaged(f"{quoted(name)} has an impossible original shape")
-        self._described[name] = GgufTensor(kind, shape, original_shape)
-        if kind in _BLOCKS:
-            values, nbytes = _BLOCKS[kind]
-            if math.prod(shape) % values:
-                raise self._damaged(f"{quoted(name)} has an impossible shape")
-            rows = shape[:-1] if shape[-1] % values == 0 else ()
-            shape = (*rows, math.prod(shape[len(rows) :]) // values * nbytes)
-        elif kind not in _PLAIN_TYPES:
+        if kind not in TYPES:
             raise CheckpointError(
                 f"{self._file.path.name} holds {quoted(name)} in the GGUF type {kind}, which Warmload does not know. "
                 "Use another quantisation of the model, or download it again."
             )
-        dtype = _PLAIN_TYPES.get(kind, torch.uint8)
+        _, values, nbytes, dtype = TYPES[kind]
+        if math.prod(shape) % values or _is_too_large(shape):
+            raise self._damaged(f"{quoted(name)} has an impossible shape")
+        original = self._original_shapes.get(name)
+        if original is not None and (math.prod(original) != math.prod(shape) or _is_too_large(original)):
+            raise self._damaged(f"{quoted(name)} has an impossible original shape")
+        self._described[name] = GgufTensor(kind, shape, original)
+        if values > 1:
+            rows = shape[:-1] if shape[-1] % values == 0 else ()
+            shape = (*rows, math.prod(shape[len(rows) :]) // values * nbytes)
         return StoredTensor(name, dtype, shape, start, start + math.prod(shape) * dtype.itemsize)
 
     def _lay_out(self, rows: list[StoredTensor], data_start: int) -> dict[str, StoredTensor]:
@@ -189,7 +253,7 @@ class _GgufParser:
     def _count(self, items: int) -> None:
         self._items += items
         if self._items > MAX_ITEMS:
-            raise self._damaged(f"it has more than {MAX_ITEMS:,} keys, texts and lists")
+            raise self._damaged(f"it has more than {MAX_ITEMS:,} texts and lists")
 
     def _damaged(self, how: str) -> CheckpointError:
         return CheckpointError(f"{self._file.path.name} has a damaged header: {how}. Download the model again.")

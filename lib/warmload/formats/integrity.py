@@ -1,6 +1,6 @@
 """Refusing a download that has a sound header and wrong weights: shifted by surplus bytes, or with holes."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache, partial
 
 import torch
@@ -11,8 +11,8 @@ from ..common.units import KIB, MIB, format_bytes
 from ..system.identity import SHARD_STRIDE, FileIdentity
 from ..system.stalls import unless_stalled
 from .damage import KNOWN_DAMAGE
-from .foreign import SNIFF_BYTES, format_of, is_safetensors
-from .gguf import read_gguf_header
+from .foreign import SNIFF_BYTES, format_of, is_gguf, is_safetensors
+from .gguf import in_original_rows, read_gguf_header
 from .header import Header, StoredTensor, read_header
 from .holes import MIN_RUN_BYTES, Extent, HoleFinder, ZeroScanner, leading_zeros
 
@@ -24,10 +24,10 @@ _RECHECKED_BYTES = 4 * KIB
 _LET_IT_FINISH = "as an unfinished download does. Let it finish, or download the model again."
 
 
-def checked_header(file: FileIdentity, read: Callable[[FileIdentity], Header] = read_header) -> Header:
+def checked_header(file: FileIdentity) -> Header:
     """The header of one file, after the checks that need only its end."""
     require_no_known_damage(file)
-    header = read(file)
+    header = read_gguf_header(file) if is_gguf(file.path.name) else read_header(file)
     data_end = file.size - header.trailing_bytes
     if header.trailing_bytes and not _ends_in_padding(file, header):
         raise BrokenDownloadError(
@@ -97,7 +97,7 @@ def _ends_in_padding(file: FileIdentity, header: Header) -> bool:
 
 
 def _first_hole(file: FileIdentity, header: Header, runs: Iterable[Extent], limits: Collection[int]) -> Extent | None:
-    return HoleFinder(header.tensors.values(), partial(_read, file)).first_hole(runs, limits)
+    return HoleFinder(in_original_rows(header), partial(_read, file)).first_hole(runs, limits)
 
 
 def _describe(file: FileIdentity, header: Header, hole: Extent) -> str:

@@ -2,19 +2,20 @@
 
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
+from os import PathLike
 from pathlib import PurePath
 
 from ..common.errors import CheckpointError, IncompleteError, cut_short, explaining_os_errors
 from ..system.identity import FileIdentity
 from ..system.stalls import unless_stalled
 from .contents import Contents, identify, used_names
-from .foreign import SNIFF_BYTES, ZIP_START, describe_foreign, format_of, is_safetensors
-from .gguf import read_gguf_header
+from .foreign import SNIFF_BYTES, ZIP_START, describe_foreign, format_of, is_gguf, is_safetensors
 from .header import Header
 from .index import is_index
-from .integrity import checked_header, require_no_known_damage
+from .integrity import require_no_known_damage
+from .quantisation import describe_storage, quantisation_of
 from .shards import header_of
 
 
@@ -51,8 +52,8 @@ SAFETENSORS = Format("safetensors", is_safetensors, header_of, is_streamed=True)
 SHARDS = Format("shards", is_index, header_of, is_streamed=True)
 GGUF = Format(
     "GGUF",
-    lambda name: name.lower().endswith(".gguf"),
-    partial(checked_header, read=read_gguf_header),
+    is_gguf,
+    header_of,
     is_streamed=False,
 )
 PICKLE = Format("pickle", lambda name: True, _check_pickle, is_streamed=False)
@@ -63,6 +64,15 @@ def format_for(path: str | PurePath) -> Format:
     """The format that a web UI takes a file for, by its name."""
     name = PurePath(path).name
     return next(each for each in FORMATS if each.has_name(name))
+
+
+def refuse_gguf(path: str | PathLike[str]) -> None:
+    """For what hands out or casts values. It goes by the name, so that nothing is downloaded in vain."""
+    if is_gguf(name := PurePath(path).name):
+        raise CheckpointError(
+            f"{name} is a GGUF file, whose blocks Warmload does not unpack into values. "
+            "Load it in Forge or Neo, or use the model's safetensors version."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +95,12 @@ class WeightFile:
 
     @cached_property
     def contents(self) -> Contents:
-        return identify(self.header.shapes)
+        return replace(identify(self.header.shapes), quantisation=quantisation_of(self.header))
+
+    @property
+    def precision(self) -> str:
+        """Of the tensors that a host may use, with their quantisation."""
+        return describe_storage(self.header, self.used_names, self.contents.quantisation)
 
     @cached_property
     def used_names(self) -> list[str]:

@@ -69,10 +69,13 @@ class Benchmark:
         self._device = device
         header = header_of(self.file)
         self._stored = [header.tensors[name] for name in (used_names(header.tensors) if drop_ema else header.tensors)]
+        if header.gguf and dtype is not None:
+            self.skipped.append("the cast: a GGUF file is loaded as it is stored")
+            dtype = None
         self.tensors = {tensor.name: tensor.empty(device, dtype) for tensor in self._stored}
         self._clear()  # Untouched tensors would pass for free RAM.
         self.checksums: list[int] | None = None  # What each load must give. The first one sets it.
-        if refusal := baselines.safetensors_refusal(self.paths):
+        if refusal := "it is GGUF" if header.gguf else baselines.safetensors_refusal(self.paths):
             self.skipped.append(f"safetensors: it refuses this file ({refusal})")
         self._safetensors_reads_it = refusal is None
         make_writer(device)  # The self-check is no part of a timed load.

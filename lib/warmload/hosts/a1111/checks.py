@@ -23,8 +23,8 @@ def require_checkpoint(info: Any, contents: Contents) -> None:
     has_own_config = sd_models_config.find_checkpoint_config_near_filename(info) is not None
     if contents.kind != CHECKPOINT and not (contents.kind == UNKNOWN and has_own_config):
         raise CheckpointError(f"{info.name} is {contents}. This web UI needs a whole checkpoint in a single file.")
-    if contents.architecture == "Flux":
-        raise CheckpointError(f"{info.name} is a Flux checkpoint, which A1111 cannot run. Use Forge for it.")
+    if contents.architecture not in (None, "SD 1.x", "SD 2.x", "SDXL", "SDXL refiner", "SD 3"):
+        raise CheckpointError(f"{info.name} is {contents}, which A1111 cannot run. Use Forge or Neo for it.")
     guessed_by_encoder = contents.architecture in ("SD 2.x", "SDXL", "SDXL refiner") and not has_own_config
     if guessed_by_encoder and TEXT_ENCODER in contents.missing_parts:
         raise CheckpointError(

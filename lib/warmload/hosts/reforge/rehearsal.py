@@ -20,8 +20,8 @@ def require_whole_checkpoint(switch: ForkSwitch) -> None:
         raise CheckpointError(
             f"{name} is {contents}, with no text encoder and no VAE. reForge needs a whole checkpoint."
         )
-    if contents.architecture in ("Flux", "SD 3"):
-        raise CheckpointError(f"{name} is {contents}, which this reForge cannot run. Use Forge for it.")
+    if (contents.architecture or "").startswith(("Flux", "Chroma", "SD 3")):
+        raise CheckpointError(f"{name} is {contents}, which this reForge cannot run. Use Forge or Neo for it.")
     if "VAE" in contents.missing_parts:
         raise CheckpointError(f"{name} has no VAE, and reForge cannot build a model without. Use the whole checkpoint.")
     needs_its_own = encoders.filename_for(switch.info) == switch.info.filename and not encoders.has_fallback(

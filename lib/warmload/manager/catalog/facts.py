@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 from ...common.errors import CheckpointError, IncompleteError
 from ...common.state import StateFile
 from ...convert.source import open_source
-from ...formats.contents import CHECKPOINT, refuse_add_ons
-from ...formats.dtypes import describe_precision
+from ...formats.contents import BARE_MODEL, Contents, refuse_add_ons
 from ...formats.index import RANK_FILE, is_index
 from ...formats.shards import find_model
-from ...formats.weight_file import WeightFile
+from ...formats.weight_file import PICKLE, WeightFile
 from ...system.stalls import is_drive_error
 from ...timing.log import explain
 from .folder import Found
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+EDITION = 1  # Of what `examine` says. Raise it when that improves, as with a new family, and each header is read again.
 
 
 @dataclass(frozen=True)
@@ -42,23 +42,28 @@ def examine(found: Found) -> Facts:
             problem = f"These {len(found.shards)} files hold slices from several ranks. Merge them to use the model."
             return Facts(used_bytes=found.size, problem=problem)
         file = WeightFile.read(find_model(found.path))
-        if not file.format.is_streamed:
+        if file.format is PICKLE:
             return Facts(precision=file.format.name, used_bytes=found.size)
-        header, contents = file.header, file.contents
-        refuse_add_ons(name, contents)
     except CheckpointError as error:
         return Facts(
             problem=str(error), is_incomplete=isinstance(error, IncompleteError), may_pass=is_drive_error(error)
         )
     except MemoryError as error:
         return Facts(problem=explain(error), may_pass=True)
-    used = [header.tensors[name] for name in file.used_names]
-    precision = describe_precision((tensor.dtype, tensor.nbytes) for tensor in used)
-    architecture = contents.architecture or ""
-    if contents.kind == CHECKPOINT and contents.missing_parts:
-        architecture = f"{architecture} (no {' or '.join(contents.missing_parts)})".strip()
-    has_ema = len(used) < len(header.tensors)
-    return Facts(architecture, precision + " with EMA" * has_ema, sum(tensor.nbytes for tensor in used))
+    try:
+        refuse_add_ons(name, file.contents)
+    except CheckpointError as error:  # The shards of a text encoder can still be merged.
+        return Facts(used_bytes=found.size if found.shards else 0, problem=str(error))
+    used = [file.header.tensors[name] for name in file.used_names]
+    has_ema = len(used) < len(file.header.tensors)
+    return Facts(_describe(file.contents), file.precision + " with EMA" * has_ema, sum(each.nbytes for each in used))
+
+
+def _describe(contents: Contents) -> str:
+    """The family, and the role unless it is a whole checkpoint."""
+    lacks = f"no {' or '.join(contents.missing_parts)}" if contents.missing_parts else ""
+    role = BARE_MODEL if contents.kind == BARE_MODEL else lacks
+    return " ".join(filter(None, (contents.architecture, role and f"({role})")))
 
 
 class _Remembered(NamedTuple):
@@ -68,6 +73,7 @@ class _Remembered(NamedTuple):
     modified_ns: int
     facts: Facts
     mark: str | None  # Format 1 has none.
+    edition: int = EDITION
 
 
 _Known = dict[str, _Remembered]  # By path.
@@ -89,10 +95,8 @@ class KnownFacts:
 
     def of(self, found: Found) -> Facts | None:
         row = self._known.get(str(found.path))
-        if row is None or (row.size, row.modified_ns) != found.version or row.mark not in (found.mark, None):
+        if row is None or (row.size, row.modified_ns, row.mark, row.edition) != (*found.version, found.mark, EDITION):
             return None
-        if row.mark is None:
-            self._known[str(found.path)], self._has_news = row._replace(mark=found.mark), True
         return row.facts
 
     def learn(self, found: Found) -> Facts:
@@ -114,8 +118,8 @@ class KnownFacts:
 
     def _rows(self, kept: set[str]) -> dict[str, list[Any]]:
         return {
-            path: [size, modified_ns, *astuple(facts)[:3], mark]
-            for path, (size, modified_ns, facts, mark) in self._known.copy().items()
+            path: [size, modified_ns, *astuple(facts)[:3], mark, edition]
+            for path, (size, modified_ns, facts, mark, edition) in self._known.copy().items()
             if path in kept and not facts.problem
         }
 
@@ -125,6 +129,7 @@ def _parse(rows: Any) -> _Known:
 
 
 def _parse_row(
-    size: Any, modified_ns: Any, architecture: Any, precision: Any, nbytes: Any, mark: Any = None
+    size: Any, modified_ns: Any, architecture: Any, precision: Any, nbytes: Any, mark: Any = None, edition: Any = 0
 ) -> _Remembered:
-    return _Remembered(int(size), int(modified_ns), Facts(str(architecture), str(precision), int(nbytes)), mark)
+    facts = Facts(str(architecture), str(precision), int(nbytes))
+    return _Remembered(int(size), int(modified_ns), facts, mark, int(edition))
