@@ -10,6 +10,9 @@ from support.files import noise, weights, write, write_shards
 from support.standalone import serving
 from support.waiting import wait_until
 
+from warmload.manager.modules import Modules
+from warmload.manager.service import Service
+
 pytestmark = pytest.mark.browser
 
 DROPDOWN = "#warmload_checkpoint"
@@ -45,6 +48,18 @@ def entries(page):
 
 def wait_for_value(page, name):
     page.wait_for_function(f"name => document.querySelector('{DROPDOWN} input').value == name", arg=name)
+
+
+def test_a_row_shows_its_modules_and_a_pin_warms_them(tmp_path, models):
+    encoder = write(tmp_path / MARKUP, weights(count=1))
+    Modules(Service(), tmp_path / "state").remember(PLAIN, [encoder])
+    with serving(tmp_path, "--models", str(models), "--state", str(tmp_path / "state")) as url, open_page(url) as page:
+        line = row(page, PLAIN).locator(".warmload-module")
+        line.get_by_text("Cold").wait_for()
+        assert line.get_by_text(MARKUP, exact=True).is_visible()
+        press(page, "Pin", PLAIN)
+        line.get_by_text("Warm").wait_for()
+        wait_until(lambda: entries(page)[PLAIN] == "warm, pinned")
 
 
 def test_the_dropdown_switches_and_the_history_shows_it(tmp_path, models):

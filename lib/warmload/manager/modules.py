@@ -46,8 +46,10 @@ class Module:
 
     @property
     def name(self) -> str:
-        """Most indexes of shards share one name."""
-        return merged_stem(Path(*self.path.parts[-5:])) if self.file.shards else self.path.name
+        """Most indexes of shards share one name, so those go by their folder, or their repository in a hub cache."""
+        parts = self.path.parts
+        first = parts.index("snapshots") - 1 if "snapshots" in parts[2:] else -2
+        return merged_stem(Path(*parts[first:])) if self.file.shards else self.path.name
 
 
 def names_used_as_module(file: WeightFile) -> list[str]:

@@ -1,9 +1,10 @@
 """Getting models into RAM before they are asked for, and keeping the pinned ones there."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from ..common.errors import CheckpointError
 from ..common.units import format_bytes
@@ -13,6 +14,7 @@ from ..formats.weight_file import WeightFile, format_for
 from ..loader.scheduler import Priority
 from ..store.eviction import Claim
 from ..system.identity import FileIdentity
+from ..system.stalls import if_responsive
 from ..timing.recorder import Recorder
 from .catalog.catalog import Catalog, Model
 from .errors import RefusedError
@@ -21,6 +23,8 @@ from .modules import Modules, names_used_as_module
 from .pins import Pins
 from .residency import FileState, Residency, used_bytes
 from .service import Service
+
+Result = TypeVar("Result")
 
 _ASKED_FOR = (Priority.PRELOAD, Priority.PIN)
 
@@ -61,7 +65,7 @@ class Warming:
         self._service.store.evict(*paths - self.needed_by_others(model, self.users_of_modules()))
 
     def users_of_modules(self) -> dict[Path, set[str]]:
-        """For each file, the pinned, warm or awaited models that have it, where it may be shared."""
+        """For each file, the names of the pinned, cached or awaited checkpoints that use it."""
         residency, users = self._residency(), dict[Path, set[str]]()
         wanted = {*self.pins.names, *(job.name for job in self._service.prefetcher.jobs())}
         for name, model in self._catalog.models.items():
@@ -72,9 +76,8 @@ class Warming:
 
     def needed_by_others(self, model: Model, users: dict[Path, set[str]]) -> set[Path]:
         """Those of its files that evicting it leaves in RAM."""
-        return {path for path in self.modules.paths_of(model.name) if users.get(path, set()) - {model.name}} | (
-            {model.path} & self._service.store.pinned
-        )
+        shared = {path for path in self.modules.paths_of(model.name) if users.get(path, set()) - {model.name}}
+        return shared | (self._service.store.pinned & {model.path})  # A pinned model may borrow its text encoder.
 
     def remember(self, name: str, modules: Sequence[Path]) -> None:
         """After each load. A pin moves to the modules that its checkpoint now has."""
@@ -188,16 +191,21 @@ class Warming:
 
     def _bytes_to_build(self, paths: Sequence[Path]) -> int:
         """The RAM that a selection's model will take, unless it can be written into the running one."""
-        files = [file for path in paths if (file := self._open(path))]
-        running = self._open(active) if (active := self._host.active_path()) else None
-        if running and files and running.contents.architecture == files[0].contents.architecture:
+        checkpoint, active = self._open(paths[0]), self._host.active_path()
+        running = _if_readable(partial(self._open, active)) if active else None
+        if running and running.contents.architecture == checkpoint.contents.architecture:
             return 0
-        return sum(_stored_bytes(file) for file in files if file.identity not in self._service.held_files)
+        modules = (_if_readable(partial(find_model, path)) for path in paths[1:])
+        return _stored_bytes(checkpoint) + sum(m.size for m in modules if m and m not in self._service.held_files)
 
-    def _open(self, path: Path) -> WeightFile | None:
-        with suppress(CheckpointError):
-            return self._service.open(find_model(path), Recorder("")).file
-        return None
+    def _open(self, path: Path) -> WeightFile:
+        return self._service.open(find_model(path), Recorder("")).file
+
+
+def _if_readable(look: Callable[[], Result]) -> Result | None:
+    with suppress(CheckpointError):
+        return if_responsive(look)
+    return None
 
 
 def _not_held(files: list[FileState]) -> list[FileState]:

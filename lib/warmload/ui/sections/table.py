@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from ...common.units import format_bytes, format_seconds
-from ...manager.rows import ACTIVE, COLD, QUEUED, READING, STAGED, STAGING, Row
+from ...formats.contents import UNKNOWN
+from ...manager.rows import ACTIVE, COLD, QUEUED, READING, STAGED, STAGING, ModuleRow, Row
 from .markup import badge, button, moment, quiet, text
 
 ROWS_A_PAGE = 15
@@ -48,15 +49,31 @@ def _row(row: Row) -> str:
     trouble = row.problem or row.warning
     name = f'<span class="warmload-name">{text(row.name)}</span>'
     name += f'<small class="warmload-problem">{text(trouble)}</small>' if trouble else ""
+    name += "".join(map(_module, row.modules))
     cells = [
         _state(row),
-        format_bytes(row.size) + f' <span class="warmload-quiet">in {row.shards} shards</span>' * (row.shards > 1),
+        _size(row),
         text(row.architecture),
         text(row.precision),
         _last_load(row),
         _actions(row),
     ]
     return f'<tr><th scope="row">{name}</th>{"".join(f"<td>{cell}</td>" for cell in cells)}</tr>'
+
+
+def _module(module: ModuleRow) -> str:
+    role = "" if module.role == UNKNOWN else module.role
+    facts = filter(None, (role, module.architecture, module.precision, format_bytes(module.size)))
+    return (
+        f'<small class="warmload-module">{badge(module.state, module.state.capitalize())}<span>'
+        f'<span class="warmload-name">{text(module.name)}</span> '
+        f'<span class="warmload-quiet">{text(", ".join(facts))}</span></span></small>'
+    )
+
+
+def _size(row: Row) -> str:
+    remark = "in all" if row.modules else f"in {row.shards} shards" if row.shards > 1 else ""
+    return format_bytes(row.total_size) + f' <span class="warmload-quiet">{remark}</span>' * bool(remark)
 
 
 def _state(row: Row) -> str:
@@ -87,6 +104,6 @@ def _actions(row: Row) -> str:
         action("switch", off=is_bad or (row.selected and row.state == ACTIVE))
         + action("preload", off=is_bad or row.cached or is_being_read)
         + (action("unpin", off=False, key="pin") if row.pinned else action("pin", off=is_bad))
-        + action("evict", off=row.pinned or not (row.ram_bytes or is_being_read))
+        + action("evict", off=row.pinned or not (row.evictable_bytes or is_being_read))
         + (action(row.conversion, off=False) if row.conversion else "")
     )
