@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from fastapi.testclient import TestClient
 from support import forks
 from support.files import noise, write, write_shards
@@ -138,6 +139,16 @@ def test_a_module_in_shards_is_read_on_selection_remembered_and_preloaded(models
         manager.preload(A)
         assert in_ram(manager) == {A, index.name, AE}
         assert [(each.name, each.shards) for each in row(manager, A).modules] == [("t5-xxl", 2), (AE, 0)]
+
+
+def test_a_module_is_listed_with_its_role_family_and_quantisation(models):
+    norms = {"model.layers.0.input_layernorm.weight": noise(2560), "model.layers.0.self_attn.q_norm.weight": noise(128)}
+    layer = {"mlp.weight": noise(256, 256).to(torch.float8_e4m3fn), "mlp.scale_weight": noise(1)}
+    write(module(models, T5), norms | layer)
+    with restarted(models, a=[T5]) as manager:
+        (shown,) = row(manager, A).modules
+        assert (shown.role, shown.architecture) == ("text encoder", "Qwen 3 4B")
+        assert shown.precision.startswith("scaled fp8_e4m3fn")
 
 
 def test_the_modules_follow_a_renamed_checkpoint(models):

@@ -11,8 +11,8 @@ from typing import Any
 from ..common.errors import CheckpointError
 from ..common.state import StateFile
 from ..formats.contents import CHECKPOINT, TEXT_ENCODER, Contents, part_of
-from ..formats.dtypes import describe_precision
 from ..formats.integrity import require_no_known_damage
+from ..formats.quantisation import describe_storage
 from ..formats.shards import find_model, merged_stem
 from ..formats.weight_file import WeightFile
 from ..system.identity import FileIdentity
@@ -135,9 +135,10 @@ class Modules:
         file = self._service.open(identity, Recorder("")).file
         if not file.format.is_streamed:
             return Module(identity, file.contents, file.format.name, identity.size)
-        used = [file.header.tensors[name] for name in names_used_as_module(file)]
-        precision = describe_precision((tensor.dtype, tensor.nbytes) for tensor in used)
-        return Module(identity, file.contents, precision, sum(tensor.nbytes for tensor in used))
+        names, contents = names_used_as_module(file), file.contents
+        quantisation = None if contents.kind == CHECKPOINT else contents.quantisation  # There, the diffusion model's.
+        precision = describe_storage(file.header, names, quantisation)
+        return Module(identity, contents, precision, sum(file.header.tensors[name].nbytes for name in names))
 
 
 def _parse(stored: Any) -> _Paths:
