@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from fastapi.testclient import TestClient
+from safetensors.torch import save_file
 from support import forks
 from support.files import noise, write, write_shards
 from support.forks import checkpoint, part
@@ -144,7 +145,7 @@ def test_a_module_in_shards_is_read_on_selection_remembered_and_preloaded(models
 def test_a_module_is_listed_with_its_role_family_and_quantisation(models):
     norms = {"model.layers.0.input_layernorm.weight": noise(2560), "model.layers.0.self_attn.q_norm.weight": noise(128)}
     layer = {"mlp.weight": noise(256, 256).to(torch.float8_e4m3fn), "mlp.scale_weight": noise(1)}
-    write(module(models, T5), norms | layer)
+    save_file(norms | layer, module(models, T5))
     with restarted(models, a=[T5]) as manager:
         (shown,) = row(manager, A).modules
         assert (shown.role, shown.architecture) == ("text encoder", "Qwen 3 4B")
