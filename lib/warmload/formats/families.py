@@ -32,7 +32,7 @@ TEXT_ENCODERS = (
     CLIP_H := Architecture("CLIP-H", (Size(CLIP_NORM, 1024),)),
     CLIP_G := Architecture("CLIP-G", (Size(CLIP_NORM, 1280),)),
     T5 := Architecture("T5-XXL", (Size(T5_NORM, 4096),), absent=(_UMT5_VOCABULARY,)),
-    UMT5 := Architecture("UMT5-XXL", (_UMT5_VOCABULARY, Size(f"{T5_NORM}|norm.weight", 4096))),
+    UMT5 := Architecture("UMT5-XXL", (_UMT5_VOCABULARY,)),
     QWEN_3_06B := _qwen_3("0.6B", 1024),
     QWEN_3_4B := _qwen_3("4B", 2560),
     QWEN_3_8B := _qwen_3("8B", 4096),
