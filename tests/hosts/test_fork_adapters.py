@@ -10,17 +10,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.files import noise, write, write_gguf, write_shards
+from support.files import noise, write, write_shards
 from support.forks import checkpoint, part, start
 from support.gpu import DEVICE, needs_gpu_in_inference_mode
 from support.waiting import wait_until
 
 from warmload import CheckpointError, load_file
 from warmload.loader.prefetch import PrefetchJob
-from warmload.system.memory import SystemMemory
 
 A, B, FULL, BF16, V, SD2, OTHER_SD2 = (f"{n}.safetensors" for n in ("a", "b", "full", "bf16", "v", "sd2", "other-sd2"))
-PICKLE, BARE, GGUF = "old.ckpt", "bare.safetensors", "b.gguf"
+PICKLE, BARE = "old.ckpt", "bare.safetensors"
 CLIP, VAE = "cond_stage_model.", "first_stage_model."
 
 each_fork = pytest.mark.parametrize("kind", ["forge", "neo", "reforge"])
@@ -45,7 +44,6 @@ def models(tmp_path_factory):
     write(folder / "scaled.safetensors", checkpoint(10) | {"model.diffusion_model.scaled_fp8": noise(2)})
     write(folder / "lora.safetensors", {"lora_unet_a.lora_up.weight": noise(2)})
     write(folder / "alien.safetensors", checkpoint(11, without="model.") | {"model.diffusion_model.x": noise(2)})
-    write_gguf(folder / GGUF, {"b": (24, ((folder / B).stat().st_size,), (folder / B).read_bytes())})
     (folder / "cut.safetensors").write_bytes((folder / B).read_bytes()[:-1000])
     (folder / "garbage.ckpt").write_bytes(b"garbage")
     (folder / "modules").mkdir()
@@ -287,16 +285,6 @@ def test_neos_dropdown_stays_sorted(models):
 
 
 @each_fork
-def test_a_host_that_converts_weights_is_noticed_and_never_overwritten(kind, models):
-    steps = [(name, None, {}) for name in (A, B)]
-    doubling = {"prepare": lambda host: host.set(doubles_weights=True)}
-    expected = stock_images(kind, models, steps, **doubling)
-    with start(kind, models, **doubling) as host:
-        assert [host.switch(A), host.switch(B)] == expected
-        assert "the web UI converts" in " ".join(host.last_load.notes)
-
-
-@each_fork
 def test_an_overwritten_model_forgets_what_was_done_to_it(kind, models):
     (expected,) = stock_images(kind, models, [(B, None, {})])
     with start(kind, models) as host:
@@ -372,33 +360,6 @@ def test_reforge_probes_an_sd2_file_once_and_overwrites_the_model_that_would_go(
         assert not host.builds_to(A)
         assert "kept this model loaded" in host.last_load.notes[0]
         assert (host.draw(), len(host.sd_models_config.probes)) == (second, 2)
-
-
-@each_forge
-def test_gguf_is_read_ahead_hashed_timed_and_left_to_the_host(kind, models):
-    (expected,) = stock_images(kind, models, [(GGUF, None, {})])
-    with start(kind, models) as host:
-        assert host.switch(GGUF) == expected
-        assert (host.readers.files_read, host.hashes.files_read) == ([GGUF], [])
-        assert host.last_load.bytes_read == (models / GGUF).stat().st_size
-
-
-@each_fork
-def test_without_ram_for_two_copies_the_host_maps_the_file_and_is_still_overwritten(kind, models, monkeypatch):
-    expected = stock_images(kind, models, [(A, None, {}), (B, None, {})])
-    with start(kind, models) as host:
-        host.set(warmload_ram_budget="0")
-        monkeypatch.setattr(host.module("warmload.hosts.forks.build"), "measure_memory", lambda: SystemMemory(1, 1))
-        assert host.switch(A) == expected[0]
-        assert host.readers.files_read == [A]
-        layer = host.model.forge_objects.unet.model.diffusion_model.to_k
-        mapped = layer.weight.detach()
-        assert not host.builds_to(B)
-        assert host.draw() == expected[1]
-        if hasattr(torch.UntypedStorage, "resizable"):
-            assert (
-                layer.weight.data_ptr() != mapped.data_ptr()
-            )  # On Windows, the mapping would keep the old file locked.
 
 
 # Reading on selection
@@ -508,7 +469,7 @@ def test_a_bare_model_that_cannot_be_rehearsed_names_what_it_lacks(kind, models,
     vae = write(tmp_path / "ae.safetensors", {"decoder.conv_in.weight": noise(2)})
     with start(kind, models) as host:
         host.switch(A)
-        host.adapter.loader.why_no_reuse = "it is GGUF"
+        host.adapter.loader.why_no_reuse = "it differs"
         with pytest.raises(CheckpointError, match="has no text encoder, and none"):
             host.switch(BARE, forge_additional_modules=[str(vae)])
         assert not host.builds_to(A, forge_additional_modules=[])

@@ -154,10 +154,10 @@ def test_an_unknown_field_of_the_config_counts(kind, models):
 
 @each_forge
 def test_a_failed_read_that_the_host_swallows_decides_nothing(kind, models, monkeypatch):
-    def peek(load, name):
-        if name == "tested":
+    def peek(load, names):
+        if "tested" in names:
             raise CheckpointError("The drive is gone.")
-        return usual(load, name)
+        return usual(load, names)
 
     with start(kind, models) as host:
         host.switch(A)

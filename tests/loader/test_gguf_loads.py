@@ -3,21 +3,18 @@
 import hashlib
 import random
 import struct
-from dataclasses import replace
 
 import pytest
 import torch
 from support.files import gguf_text, noise, original_shape_key, raw_bytes, write_gguf
 
 from warmload import CheckpointError, Staging, WarmCache
-from warmload.formats import weight_file
+from warmload.formats.weight_file import GGUF
 from warmload.loader.hashing import HashJob
 from warmload.loader.load import Load
 from warmload.loader.scheduler import DiskScheduler
 from warmload.system.identity import FileIdentity
 from warmload.timing.recorder import Recorder
-
-GGUF = replace(weight_file.GGUF, is_streamed=True)
 
 
 def blocks(count, nbytes, seed=0):

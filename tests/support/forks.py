@@ -22,6 +22,8 @@ _OPTIONS = {
     "forge_unet_storage_dtype": None,
     "sd_text_encoder": "Automatic",
     "doubles_weights": False,
+    "doubles_in_layers": False,
+    "doubles_in_engine": False,
     "online_loras": False,
     "warmload_ram_budget": "1",
 }
@@ -68,9 +70,15 @@ class Fork(Host):
         return self.draw(lora)
 
     def builds_to(self, name=None, **options):
+        """Whether the host puts a new model together, perhaps of earlier parts."""
+        before = len(self.layers.engines)
+        self.switch(name, **options)
+        return len(self.layers.engines) > before
+
+    def parts_built_for(self, name=None, **options):
         self.layers.built.clear()
         self.switch(name, **options)
-        return bool(self.layers.built)
+        return list(self.layers.built)
 
 
 @contextmanager

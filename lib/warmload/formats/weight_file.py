@@ -54,7 +54,7 @@ GGUF = Format(
     "GGUF",
     is_gguf,
     header_of,
-    is_streamed=False,
+    is_streamed=True,
 )
 PICKLE = Format("pickle", lambda name: True, _check_pickle, is_streamed=False)
 FORMATS = (SAFETENSORS, SHARDS, GGUF, PICKLE)

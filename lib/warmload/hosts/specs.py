@@ -63,13 +63,18 @@ A1111 = HostSpec(
 )
 
 _FORGE_LOADER_SEAMS: Seams = {
-    "modules.sd_models": {"forge_model_reload": ""},
+    "modules.sd_models": {"forge_model_reload": "", "gc": PRESENT},
     "modules.processing": {"apply_circular_forge": PRESENT},
     "backend.loader": {
         "forge_loader": "sd, additional_state_dicts",
         "split_state_dict": "...",
-        "load_huggingface_component": "guess, component_name, ...",
+        "load_huggingface_component": "guess, component_name, lib_name, cls_name, repo_path, state_dict",
     },
+}
+
+_COMFY_PATCHER_SEAMS = {
+    "ModelPatcher.patch_model": "self, device_to, ...",
+    "ModelPatcher.unpatch_model": "self, device_to, unpatch_weights",
 }
 
 FORGE = HostSpec(
@@ -84,7 +89,11 @@ FORGE = HostSpec(
     },
     reuse_seams={
         **_FORGE_LOADER_SEAMS,
-        "backend.memory_management": {"current_loaded_models": PRESENT, "unload_all_models": ""},
+        "backend.memory_management": {
+            "current_loaded_models": PRESENT,
+            "unload_all_models": "",
+            "LoadedModel.model_unload": "self, avoid_model_moving",
+        },
         "backend.patcher.base": {"ModelPatcher.forge_unpatch_model": "self, target_device"},
         "backend.patcher.lora": {"LoraLoader.refresh": "self, lora_patches, offload_device, force_refresh"},
     },
@@ -103,7 +112,7 @@ NEO = HostSpec(
     reuse_seams={
         **_FORGE_LOADER_SEAMS,
         "backend.args": {"dynamic_args": PRESENT},
-        "backend.patcher.base": {"ModelPatcher.unpatch_model": "self, device_to, unpatch_weights"},
+        "backend.patcher.base": _COMFY_PATCHER_SEAMS,
         "modules.sd_vae": {"_load_vae_dict": "model, ..."},
     },
     patcher=COMFY_PATCHER,
@@ -137,7 +146,7 @@ REFORGE = HostSpec(
         "modules.processing": {"apply_circular_forge": PRESENT},
         "modules_forge.forge_loader": {"find_checkpoint_config": PRESENT, "load_state_dict_guess_config": "sd, ..."},
         "ldm_patched.modules.model_detection": {"model_config_from_unet": "state_dict, unet_key_prefix, ..."},
-        "ldm_patched.modules.model_patcher": {"ModelPatcher.unpatch_model": "self, device_to, unpatch_weights"},
+        "ldm_patched.modules.model_patcher": _COMFY_PATCHER_SEAMS,
         "ldm_patched.modules.model_management": {"unet_dtype": "device, model_params, supported_dtypes, weight_dtype"},
     },
     patcher=COMFY_PATCHER,

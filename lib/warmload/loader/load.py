@@ -63,6 +63,9 @@ class Load:
         self._unpacked = Unpacked()
         self._has_fed_hash = False
         self._has_peeked = False
+        self._has_filled = False
+        self._has_staged = False
+        self._takes_passes = False
         known = store.find(identity) if store else None
         self.file = known or self._open(PICKLE if unpacker else file_format)
         self.header = self.file.header
@@ -90,8 +93,9 @@ class Load:
         wanted = {**needed, **as_stored(self.header, keep)} if self._store and keep else needed
         with self._lease(needed, wanted) as lease, lease.locking_pages(transfer.gpu):
             self._serve(needed, wanted, transfer, lease)
-        if self._store is not None:
+        if self._store is not None and not self._has_filled:
             self._store.note_use(self._identity)
+        self._has_filled = True
         if transfer.was_moved:
             raise CheckpointError(
                 f"The model was moved while {self.file.name} was being written into it. Load it again."
@@ -102,6 +106,12 @@ class Load:
             self._require_very_same_file()
         if recorder.evidence.read_bytes and not recorder.staged_bytes:
             recorder.evidence.surplus_bytes += surplus_bytes(self.header, destinations)
+
+    def prepare_passes(self, names: Collection[str]) -> None:
+        """Before fills that each take a part. A hash needs the bytes in order, so they are read ahead for it."""
+        is_first, self._takes_passes = not self._takes_passes, True
+        if is_first and self._needs_hash and self.header.is_in_file:
+            self.prefetch(names)
 
     def prefetch(self, names: Collection[str], usual: Dtypes | None = None) -> None:
         """Reads tensors into the RAM cache, and those that it has no room for into the page cache, if they would stay.
@@ -127,16 +137,14 @@ class Load:
         self._run_and_record(plan_page_cache_read(needs_hash=self._needs_hash), Transfer({}, make_writer))
         return True
 
-    def peek(self, name: str) -> Tensor:
-        """A private copy of one tensor, which is no part of the load's record and changes no cache."""
-        self._has_peeked, tensor = True, self.header.tensors[name].empty()
-        needed = as_stored(self.header, [name])
+    def peek(self, names: Collection[str]) -> dict[str, Tensor]:
+        """Private copies of some tensors, which are no part of the load's record and change no cache."""
+        self._has_peeked, tensors = True, {name: self.header.tensors[name].empty() for name in names}
+        needed = as_stored(self.header, names)
         with self._lease(needed) as lease:
-            inventory = Inventory(cached=lease.cached)
-            self._run_with_fallback(
-                needed, needed, inventory, Transfer({name: tensor}, make_writer), lease.entry, Recorder("")
-            )
-        return tensor
+            inventory, transfer = Inventory(cached=lease.cached), Transfer(tensors, make_writer)
+            self._run_with_fallback(needed, needed, inventory, transfer, lease.entry, Recorder(""))
+        return tensors
 
     def unpack(self, names: Collection[str]) -> dict[str, Tensor]:
         """Real tensors as stored, for a host that must see values first. `fill` then takes them from here."""
@@ -221,12 +229,13 @@ class Load:
             cached=lease.cached,
             to_cache=lease.room,
             page_cache_bytes=page_cache_bytes,
-            may_stage=self._staging is not None,
+            may_stage=self._staging is not None and not (self._takes_passes and self._has_staged),
             unpacked_is_staged=came_from_copy,
             needs_hash=self._needs_hash,
         )
         origin = self._run_with_fallback(needed, wanted, inventory, transfer, lease.entry)[-1].origin
-        self.forget_unpacked()
+        if not self._takes_passes:
+            self.forget_unpacked()
         if origin is Origin.STAGED or (origin is Origin.UNPACKED and came_from_copy):
             recorder.source = "staged"
         if lease.cached:
@@ -272,6 +281,7 @@ class Load:
             self._require_unpickled()
         elif plan.origin is Origin.FILE:
             self.forget_unpacked()
+        self._has_staged |= bool(plan.stages)
         if plan.hashes:
             self._has_fed_hash = True
             skipped = () if plan.reads_whole_file else self.header.tensors.keys() - plan.steps[-1].names

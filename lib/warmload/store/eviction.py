@@ -11,7 +11,6 @@ _REMEMBERED_FILES = 256
 class Claim(Enum):
     """What a new entry may push out. None pushes out a pinned model."""
 
-    FREE_ROOM = auto()  # Nothing.
     ORDINARY = auto()  # The least recently used, unless a running job or a rotation needs them sooner.
     INSISTENT = auto()  # The least recently used: the user has asked for this model.
 

@@ -23,7 +23,7 @@ def layout_for(header: Header, wanted: Dtypes) -> dict[str, StoredTensor]:
 
     def kept_dtype(tensor: StoredTensor) -> torch.dtype:
         dtype = wanted[tensor.name]
-        floats = dtype.is_floating_point and tensor.dtype.is_floating_point
+        floats = dtype.is_floating_point and tensor.dtype.is_floating_point and not header.gguf
         return dtype if floats and dtype.itemsize < tensor.dtype.itemsize else tensor.dtype
 
     kept = (tensor for tensor in header.tensors.values() if tensor.name in wanted)

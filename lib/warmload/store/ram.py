@@ -280,7 +280,7 @@ class RamStore:
         def gives_way(other: Entry) -> bool:
             if other.identity.path == entry.identity.path:
                 return True
-            if claim is Claim.FREE_ROOM or other.identity.path in spared:
+            if other.identity.path in spared:
                 return False
             is_due = other.is_whole and self._uses.comes_round_sooner(other.last_used, than=entry.identity)
             return insists or not (is_due or other.identity.path in self.expected)

@@ -40,6 +40,7 @@ class Recorder:
         self.waiting = Activity("Wait")
         self.evidence = Evidence()
         self.source = "disk"
+        self.reuses_model = False  # None of the host's steps then builds or discards one.
         self.bytes_read = 0
         self.staged_bytes = 0  # Those of them that came from staged copies.
         self.bytes_loaded = 0

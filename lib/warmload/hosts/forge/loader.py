@@ -2,20 +2,20 @@
 
 import importlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from modules import processing, sd_models
-from torch import nn
 
 from ...formats.foreign import is_safetensors
-from ...timing.report import BUILD
+from ...formats.modules import require_fitting_modules
 from ..forks import blueprint as blueprints
 from ..forks import sharded
-from ..forks.design import Design, Placeholders
-from ..forks.loader import ForkLoader, HostFunction
+from ..forks.design import Design, main_dtypes
+from ..forks.loader import ForkLoader, HostFunction, skipping_collections
+from ..forks.placeholders import PartWeights, Placeholders
 from ..forks.readers import uncovering_read_errors
 from ..forks.switch import ForkSwitch
 from ..patches import Function, Wrapper
@@ -26,6 +26,7 @@ from ..webui.seams import PRESENT, Seams
 from ..webui.transaction import SwitchCall
 from .rehearsal import LOADER, rehearse, require_some_modules
 from .selection import Selection, selected_info
+from .shelf import Component, Shelf
 
 Parameters = dict[str, Any]  # A selection, as Forge keeps it.
 
@@ -37,12 +38,11 @@ _SELECTION_SEAMS: Seams = {
 }
 _MODULE_LIST_SEAMS: Seams = {_ENTRY: {"find_files_with_extensions": "base_path, extensions"}}
 _KNOWN_PARAMETERS = {"checkpoint_info", "additional_modules"}
-_PLAIN_WORDS = {"vae": "VAE", "unet": "diffusion model", "transformer": "diffusion model"}
 
 
-def _fp8_dtypes(design: Design) -> object:
+def _fp8_dtypes(weights: PartWeights) -> object:
     """Forge follows a file's precision only if that is fp8."""
-    return {part: [d for d in dtypes if d.itemsize == 1] for part, dtypes in design.main_dtypes().items()}
+    return [dtype for dtype in main_dtypes(weights) if dtype.itemsize == 1]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,9 @@ class ForgeVariant:
     """Where a web UI with Forge's loader does otherwise. The defaults are Forge's own."""
 
     prepare: Callable[[], None] = lambda: None  # Runs at each start of the page, whatever the seams are like.
-    deciding_dtypes: Callable[[Design], object] = _fp8_dtypes  # Those in the files that construction depends on.
+    deciding_dtypes: Callable[[PartWeights], object] = _fp8_dtypes  # The stored ones that construction depends on.
+    arguments_set_by_parts: tuple[str, ...] = ()  # The `dynamic_args` that constructing a diffusion model sets.
+    reads_wan_vae: bool = False
     traits_of_path: Callable[[str], dict[str, object]] = lambda filename: {}
     overwrite: Callable[[ForkSwitch], Any] = ForkSwitch.overwrite
     reuse_wrappers: Callable[[], Iterable[Wrapper]] = tuple  # Needed only while models may be overwritten.
@@ -66,6 +68,7 @@ class ForgeLoader(ForkLoader):
         self.choices = Selection(adapter.service)
         self._variant = variant or ForgeVariant()
         self._split_in_force: object = None
+        self._shelf = Shelf(self._variant.deciding_dtypes, self._variant.arguments_set_by_parts)
 
     def prepare(self) -> bool:
         self._variant.prepare()
@@ -117,13 +120,15 @@ class ForgeLoader(ForkLoader):
 
     def _reload(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         with self._transaction.lock:
+            if not settings.is_enabled():
+                self._adapter.service.held_files = frozenset()
             if self._transaction.stands_aside or selected_info() is None or _selection_is_loaded():
                 return original(*args, **kwargs)
             parameters = sd_models.model_data.forge_loading_parameters
             # Nothing is restored or shown: the job fails with the error, and the next one loads the selection.
             call = SwitchCall(
                 parameters["checkpoint_info"],
-                begin=ForkSwitch,
+                begin=self._begin,
                 check=partial(self._check, parameters),
                 apply=partial(self._apply, parameters, partial(original, *args, **kwargs)),
                 discard=_discard,
@@ -134,6 +139,8 @@ class ForgeLoader(ForkLoader):
     def _check(self, parameters: Parameters, switch: ForkSwitch) -> None:
         loader = importlib.import_module(LOADER)
         switch.open(switch.call.modules, importlib.import_module(_UTILS).load_torch_file)
+        checkpoint, *modules = (file.load.file for file in switch.files.values())
+        require_fitting_modules(checkpoint, modules, reads_wan_vae=self._variant.reads_wan_vae)
         bypassed = (
             (sd_models, "forge_loader", loader),
             (loader, "split_state_dict", loader),
@@ -142,15 +149,21 @@ class ForgeLoader(ForkLoader):
         )
         self._plan(switch, _running_model(), partial(self._rehearse, parameters), bypassed)
         require_some_modules(switch)
-        switch.let_go()
 
     def _apply(self, parameters: Parameters, forge_model_reload: Function, switch: ForkSwitch) -> Any:
         if switch.reused is not None:
             sd_models.model_data.sd_model = None  # The host now has nothing to unload or collect.
             if self._split_in_force not in (None, self._wanted_split()):
                 importlib.import_module(self._memory_manager).unload_all_models()
-        with _as_if_still_selected(parameters):
-            return forge_model_reload()
+        try:
+            self._shelf.put(switch.let_go())
+            with (
+                _as_if_still_selected(parameters),
+                skipping_collections() if switch.has_freed_weights else nullcontext(),
+            ):
+                return forge_model_reload()
+        finally:
+            self._shelf.empty_all()
 
     def _wanted_split(self) -> object:
         """The settings GPU Weights and Swap Location. After a load, Forge takes it that they have been applied."""
@@ -159,8 +172,8 @@ class ForgeLoader(ForkLoader):
 
     def _rehearse(self, parameters: Parameters, switch: ForkSwitch, placeholders: Placeholders) -> Design:
         design = rehearse(switch)
-        others = {key: str(value) for key, value in parameters.items() if key not in _KNOWN_PARAMETERS}
-        design.traits["storage precision"] = (others, self._variant.deciding_dtypes(design))
+        dtypes = {name: self._variant.deciding_dtypes(weights) for name, weights in design.parts.items()}
+        design.traits["storage precision"] = (_other_parameters(parameters), dtypes)
         design.traits |= self._variant.traits_of_path(switch.info.filename)
         return design
 
@@ -173,38 +186,36 @@ class ForgeLoader(ForkLoader):
             return original(sd, *args, **kwargs)
         if switch.reused is not None:
             return self._variant.overwrite(switch)
-        with switch.build.noting_options(), uncovering_read_errors():
-            model = original(sd, *args, **kwargs)
-        switch.adopt(model, self._patcher)
+        model = switch.build.run(uncovering_read_errors()(partial(original, sd, *args, **kwargs)))
+        switch.adopt(model)
         return model
 
     def _load_torch_file(self, original: Function, ckpt: Any, *args: Any, **kwargs: Any) -> Any:
-        switch, host_reader = self._own_switch(), partial(original, ckpt, *args, **kwargs)
+        switch = self._own_switch()
+        host_reader = (
+            partial(sharded.read, ckpt, **kwargs)
+            if sharded.is_alias(ckpt)
+            else partial(original, ckpt, *args, **kwargs)
+        )
         if switch is None or ckpt not in switch.files or args or kwargs.keys() - {"return_metadata", "safe_load"}:
-            return sharded.read(ckpt, **kwargs) if sharded.is_alias(ckpt) else host_reader()
+            return host_reader()
         file = switch.files[ckpt]
         if switch.placeholders is not None:
             tensors = switch.placeholders.of(file)
         else:
             is_shared = self._adapter.patches.is_replaced_by_others(*_reader())
-            tensors = switch.build.tensors_for(ckpt, host_reader, must_call_host=is_shared)
+            tensors = switch.build.tensors_for(file, host_reader, must_call_host=is_shared)
         if not kwargs.get("return_metadata") or isinstance(tensors, tuple):
             return tensors
-        metadata = dict(file.load.header.metadata) if file.load is not None and is_safetensors(ckpt) else None
+        metadata = dict(file.load.header.metadata) if is_safetensors(ckpt) else None
         return tensors, metadata or None  # Neo's quantised formats are described there.
 
-    def _build_component(self, original: Function, guess: Any, component_name: str, *args: Any, **kwargs: Any) -> Any:
+    def _build_component(self, original: Function, guess: Any, *args: Any, **kwargs: Any) -> Any:
         switch = self._own_switch()
-        if switch is None:
-            return original(guess, component_name, *args, **kwargs)
-        if not switch.build.modules:
-            switch.recorder.mark("Sort the weights into parts", kind=BUILD)
-        component = original(guess, component_name, *args, **kwargs)
-        if isinstance(component, nn.Module):
-            switch.build.modules[component_name] = component
-        kind = component_name.rstrip("_23").replace("_", " ")
-        switch.recorder.mark(f"Build the {_PLAIN_WORDS.get(kind, kind)}", kind=BUILD)
-        return component
+        if switch is None or kwargs:
+            return original(guess, *args, **kwargs)
+        parameters = _other_parameters(sd_models.model_data.forge_loading_parameters)
+        return self._shelf.provide(switch, Component(guess, *args), partial(original, guess, *args), parameters)
 
 
 def _discard(switch: ForkSwitch, error: BaseException) -> None:
@@ -212,6 +223,7 @@ def _discard(switch: ForkSwitch, error: BaseException) -> None:
         blueprints.detach(switch.reused)
         data = sd_models.model_data
         data.sd_model, data.forge_hash = sd_models.FakeInitialModel(), ""
+        switch.service.held_files = frozenset()
 
 
 def _reader() -> HostFunction:
@@ -233,6 +245,11 @@ def _as_if_still_selected(parameters: Parameters) -> Iterator[None]:
 def _running_model() -> Any:
     model = sd_models.model_data.sd_model
     return model if hasattr(model, "forge_objects") else None
+
+
+def _other_parameters(parameters: Parameters) -> dict[str, str]:
+    """Such as the storage precision."""
+    return {key: str(value) for key, value in parameters.items() if key not in _KNOWN_PARAMETERS}
 
 
 def _modules_of(parameters: Parameters) -> list[str]:

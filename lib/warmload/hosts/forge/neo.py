@@ -8,23 +8,27 @@ from functools import cache
 from typing import Any
 
 from ..forks import blueprint as blueprints
-from ..forks.design import Design
+from ..forks.design import main_dtypes
 from ..forks.readers import explain_errors_of
 from ..forks.switch import ForkSwitch
 from ..patches import Function, Wrapper
 from ..webui.adapter import Adapter
 from ..webui.seams import definitions
+from .fast_refiner import FastRefiner
 from .loader import ForgeLoader, ForgeVariant
 from .rehearsal import LOADER
 
 
 def make_loader(adapter: Adapter) -> ForgeLoader:
+    refiner = FastRefiner(adapter)
     variant = ForgeVariant(
         prepare=_explain_read_errors,
-        deciding_dtypes=Design.main_dtypes,
+        deciding_dtypes=main_dtypes,
+        arguments_set_by_parts=("ops",),
+        reads_wan_vae=True,
         traits_of_path=_traits_of_path,
         overwrite=_overwrite,
-        reuse_wrappers=_reuse_wrappers,
+        reuse_wrappers=lambda: [*_reuse_wrappers(), *refiner.wrappers()],
     )
     return ForgeLoader(adapter, variant)
 
@@ -59,7 +63,7 @@ def _reuse_wrappers() -> Iterator[Wrapper]:
 def _write_vae(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
     """A request's own VAE goes into the running model, which then no longer holds the chosen module's."""
     if isinstance(blueprint := blueprints.attached_to(model), blueprints.Blueprint):
-        blueprint.sources.pop("vae", None)
+        blueprint.parts["vae"].forget()
     return original(model, *args, **kwargs)
 
 

@@ -37,7 +37,7 @@ def require_some_modules(switch: ForkSwitch) -> None:
     contents = switch.contents
     if switch.design is not None or contents.kind == UNKNOWN:
         return
-    modules = [file.shapes for file in switch.files.values() if file is not switch.checkpoint]
+    modules = [file.load.header.shapes for file in switch.files.values() if file is not switch.checkpoint]
     may_be_chosen = {  # Unfamiliar modules get the benefit of the doubt.
         "VAE": any(contents.architecture is None or any("decoder." in key for key in shapes) for shapes in modules),
         TEXT_ENCODER: any(identify(shapes).kind != "VAE" for shapes in modules),

@@ -1,4 +1,4 @@
-"""The host builds a model from our tensors, and we note what a later overwrite needs to know."""
+"""The host builds a model from placeholders, and the weights stream into each part as the host loads it."""
 
 import copy
 import threading
@@ -8,110 +8,138 @@ from typing import Any
 
 import torch
 from modules import shared
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
 
-from ...common.units import GIB
-from ...manager.service import Service
-from ...system.memory import measure_memory
-from ...system.raw import flat_bytes
+from ...common.errors import CheckpointError, is_out_of_memory
+from ...loader.retry import release_frames
+from ...timing.log import explain
 from ...timing.recorder import Recorder
-from ...timing.report import HOST
+from ...timing.report import BUILD, HOST
 from ..patches import Function, wrapped
-from ..webui.hashes import Hashes
-from .design import PlannedWeight
-from .files import ModelFile, set_budget
-
-_SPARE_BYTES = 1 * GIB
-_VALUES_PER_TENSOR = 47
+from .design import Design, is_unused
+from .files import ModelFile
+from .filling import Filling
+from .part import Part
+from .placeholders import NeedsValuesError, PartWeights, Placeholder, Placeholders, plan_weights
+from .placement import Placement
 
 
 class Build:
-    """One construction of a model by the host: the tensors that it is given, and the settings that it reads."""
+    """One construction of a model by the host: the parts that it has loaded, and the settings that it has read."""
 
-    def __init__(self, files: Mapping[str, ModelFile], recorder: Recorder, service: Service, hashes: Hashes) -> None:
+    def __init__(self, recorder: Recorder, placement: Placement, design: Design | None) -> None:
+        self.parts: dict[nn.Module, Part] = {}
         self.modules: dict[str, nn.Module] = {}  # By the names of the design's parts.
-        self.samples = Samples()
         self.options: dict[str, Any] = {}
-        self._files = files
+        self.placement = placement
+        self.placeholders: Placeholders | None = Placeholders()  # None once they have failed.
         self._recorder = recorder
-        self._service = service
-        self._hashes = hashes
-        self._has_room_for_copies: bool | None = None
+        self._design = design
 
-    def tensors_for(self, filename: str, host_reader: Callable[[], Any], *, must_call_host: bool = False) -> Any:
-        """Stands in for the host's reader. Returns our tensors, or whatever that reader returns."""
-        file, recorder = self._files[filename], self._recorder
-        needs_our_reader = bool(file.identity.shards)
-        has_room = self._make_room()
-        if must_call_host and not needs_our_reader:
-            recorder.note("Another extension takes part in loading, so the web UI's own reader was used.")
-        elif file.load is not None and (has_room or file.is_warm or needs_our_reader):
-            tensors = file.private_tensors()
-            self._hashes.no_more_bytes(filename)
-            self.samples.take(file, tensors)
-            return tensors
-        elif file.load is not None:
-            recorder.note(f"RAM is short for {file.name}, so the web UI's own reader mapped it.")
-        if file.load is not None:
-            file.load.forget_unpacked()
-        is_in_ram = file.read_into_page_cache()
-        self._hashes.no_more_bytes(filename)
+    def run(self, construct: Callable[[], Any]) -> Any:
+        """Should placeholders not do for the host, it constructs again, from what its own reader gives."""
+        assert self.placeholders is not None
+        with noting_options(self.options):
+            try:
+                with wrapped(nn.Module, "load_state_dict", self._load_state_dict):
+                    model = construct()
+                self.placeholders.raise_failure()
+            except Exception as error:
+                self.placeholders.raise_failure()
+                if isinstance(error, CheckpointError) or is_out_of_memory(error) or not self.placeholders.were_made:
+                    raise
+                self._recorder.note(f"The weights could not be streamed ({explain(error)}), so the web UI read them.")
+                release_frames(error)
+            else:
+                return model
+            self.parts, self.modules, self.placeholders = {}, {}, None
+            return construct()
+
+    def tensors_for(self, file: ModelFile, host_reader: Callable[[], Any], *, must_call_host: bool = False) -> Any:
+        """Stands in for the host's reader. Returns placeholders, or whatever that reader returns."""
+        if must_call_host and not file.identity.shards:
+            self._recorder.note("Another extension takes part in loading, so the web UI's own reader was used.")
+        elif self.placeholders is not None:
+            try:
+                return self.placeholders.of(file)
+            except NeedsValuesError:
+                self._recorder.note(f"Only the web UI's own reader can open {file.name}.")
+        file.load.forget_unpacked()
+        if not file.load.read_into_page_cache():
+            self._recorder.bytes_read += file.identity.size
         result = host_reader()
-        if is_in_ram:  # Otherwise each sample would be a seek.
-            self.samples.take(file, result[0] if isinstance(result, tuple) else result)
-        else:
-            recorder.bytes_read += file.identity.size
-        recorder.mark("Open the file with the web UI's own reader", kind=HOST)
+        self._recorder.mark("Open the file with the web UI's own reader", kind=HOST)
         return result
 
-    @contextmanager
-    def noting_options(self) -> Iterator[None]:
-        """A change to any setting that construction reads calls for a new model."""
+    def reuse(self, part: Part, name: str, weights: PartWeights) -> None:
+        """In place of its construction. The part is empty, or holds some of the weights."""
+        kind, filling = kind_of(name), Filling()
+        if part.files:
+            self.placement.note_kept(kind, part.module)
+            part.write(part.stale(weights), None, filling)
+        else:
+            device = self.placement.device_for(kind, part.nbytes(weights)) or torch.device("cpu")
+            part.load(weights, device, filling)
+        self._fill(filling)
+        part.take_samples()
+        self.parts[part.module] = part
 
-        def note_option(original: Function, options: Any, name: str) -> Any:
-            value = original(options, name)
-            if threading.get_ident() == builder and name in options.data_labels:
-                self.options[name] = copy.deepcopy(value)
-            return value
+    def _load_state_dict(
+        self, original: Function, module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        is_ours = any(isinstance(each, Placeholder) and each.maker is self.placeholders for each in state_dict.values())
+        options = dict(zip(("strict", "assign"), args, strict=False)) | kwargs
+        if not is_ours or options.get("assign"):
+            return original(module, state_dict, *args, **kwargs)
+        weights, part = plan_weights(state_dict), Part(module)
+        kind = self._kind_of_part_with(weights)
+        self._recorder.mark(f"Build the {kind or 'layers'}", kind=BUILD)
+        part.expect(weights)
+        device = self.placement.device_for(kind, part.nbytes(weights)) if kind else None
+        part.load(weights, device, filling := Filling())
+        self._fill(filling)
+        missing, unexpected = part.finish_loading(weights)
+        if options.get("strict", True) and (missing or unexpected):
+            raise RuntimeError(f"{type(module).__name__} lacks {missing}, and has no place for {unexpected}.")
+        part.take_samples()
+        self.parts[module] = part
+        return _IncompatibleKeys(missing, unexpected)
 
-        builder = threading.get_ident()
-        with wrapped(type(shared.opts), "__getattr__", note_option):
-            yield
+    def _fill(self, filling: Filling) -> None:
+        for file in filling.files:
+            if self._design is None or self._design.parts_from(file.identity) > 1:
+                file.prepare_passes()
+        filling.run(self._recorder)
 
-    def _make_room(self) -> bool:
-        """Our tensors and the host's exist together for a moment. Pages that it maps cost nothing to drop."""
-        if self._has_room_for_copies is None:
-            files = list(self._files.values())
-            nbytes = sum(file.nbytes for file in files)
-            set_budget(self._service, files, (), nbytes)
-            self._has_room_for_copies = 2 * nbytes + _SPARE_BYTES <= measure_memory().available
-        return self._has_room_for_copies
-
-
-class Samples:
-    """A few values of each stored tensor, to check a rehearsal against the model that the host then builds."""
-
-    def __init__(self) -> None:
-        self._taken: dict[tuple[ModelFile, str], tuple[int, Tensor]] = {}
-
-    def take(self, file: ModelFile, tensors: Mapping[str, Tensor]) -> None:
-        for name in file.names:
-            if name in tensors:
-                step = tensors[name].numel() // _VALUES_PER_TENSOR + 1
-                self._taken[file, name] = (step, tensors[name].reshape(-1)[::step].to("cpu", copy=True))
-
-    def agree(self, weight: PlannedWeight, built: Tensor) -> bool:
-        """Whether a plain cast of the weight gives the host's bits."""
-        if isinstance(weight.source, Tensor):
-            return _same_bits(weight.source, built)
-        file, name, first = weight.source
-        if (file, name) not in self._taken:
-            return False
-        step, values = self._taken[file, name]
-        found = built.detach().reshape(-1)[-first % step :: step]
-        return _same_bits(values[-(-first // step) :][: len(found)], found)
+    def _kind_of_part_with(self, weights: PartWeights) -> str | None:
+        keys = {key for key in weights if not is_unused(key)}
+        parts = self._design.parts if self._design else {}
+        return next((kind_of(name) for name, planned in parts.items() if planned.keys() == keys), None)
 
 
-def _same_bits(expected: Tensor, found: Tensor) -> bool:
-    pair = (expected.to(found.dtype), found.detach().cpu())
-    return torch.equal(*(flat_bytes(tensor.contiguous()) for tensor in pair))
+def kind_of(name: str) -> str:
+    """Plain words for a host's name for a part."""
+    kind = name.rstrip("_23").replace("_", " ")
+    return {"vae": "VAE", "clip": "text encoder", "unet": "diffusion model", "transformer": "diffusion model"}.get(
+        kind, kind
+    )
+
+
+@contextmanager
+def noting_options(options: dict[str, Any]) -> Iterator[None]:
+    """Notes each setting that this thread reads, since a change to it calls for a new model."""
+
+    def note(original: Function, opts: Any, name: str) -> Any:
+        value = original(opts, name)
+        if threading.get_ident() == builder and name in opts.data_labels:
+            options[name] = copy.deepcopy(value)
+        return value
+
+    builder = threading.get_ident()
+    with wrapped(type(shared.opts), "__getattr__", note):
+        yield
+
+
+def changed_option(options: Mapping[str, Any]) -> str | None:
+    return next((name for name, value in options.items() if getattr(shared.opts, name, None) != value), None)

@@ -1,110 +1,116 @@
 """The files of one selection: a checkpoint, and the VAE and text encoders chosen beside it."""
 
 import os
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from ...common.errors import CheckpointError
-from ...formats.contents import Contents, identify, part_of, refuse_add_ons
-from ...formats.weight_file import GGUF, PICKLE, format_for
-from ...loader.hashing import HashJob
+from ...common.units import KIB, MIB
+from ...formats.contents import Contents, part_of, refuse_add_ons
+from ...formats.weight_file import PICKLE, format_for
 from ...manager.service import Service
-from ...store.eviction import Claim
-from ...system.identity import FileIdentity
 from ...timing.recorder import Recorder
+from ...transfer.spans import plan_spans
+from ...transfer.transfer import Destinations
 from ..webui.pickles import read_pickle
 from .sharded import identity_of
 
 HostReader = Callable[[str], Any]
 
+_MAX_SEEKS = 16  # For values that a host asks for. After that, reading the file in order is quicker.
+_TINY_BYTES = 1 * KIB
+
 
 class ModelFile:
-    """One file of a selection. Creating one checks it. It has no `load` if it is GGUF, or a pickle without a reader."""
+    """One file of a selection. Creating one checks it."""
 
-    def __init__(self, filename: str, recorder: Recorder, service: Service, reader: HostReader | None) -> None:
+    def __init__(self, filename: str, recorder: Recorder, service: Service, reader: HostReader | None = None) -> None:
+        """Without the host's `reader`, a pickle is only looked at from outside."""
+        self.filename = filename
         self.identity = identity_of(filename)
         self.name = os.path.basename(filename)
-        file_format, unpacker = format_for(self.identity.path), None
-        if file_format is PICKLE and reader is not None:
+        unpacker = None
+        if format_for(self.identity.path) is PICKLE and reader is not None:
             unpacker = partial(read_pickle, self.identity.path, partial(reader, filename))
-        self._load = load = service.open(self.identity, recorder, unpacker)
-        self.load = load if load.can_fill else None
-        self.shapes = _gguf_shapes(self.identity) if file_format is GGUF else load.header.shapes
+        self.load = service.open(self.identity, recorder, unpacker)
         # Those that a host may use, in the order of its own reader.
-        self.names = sorted(load.file.used_names) if load.can_fill else []
+        self.names = self.load.file.used_names if self.load.header.gguf else sorted(self.load.file.used_names)
+        self._recorder = recorder
+        self._bytes_read = 0
+        self._seeks = 0
+        self._tiny_values: dict[str, Tensor] = {}
 
     def narrow_to(self, part: str) -> None:
         self.names = [name for name in self.names if part_of(name) == part]
 
     @property
     def nbytes(self) -> int:
-        if self.load is None:
-            return self.identity.size
         return sum(self.load.header.tensors[name].nbytes for name in self.names)
 
     @property
     def is_warm(self) -> bool:
-        return self._load.is_warm(self.names)
+        return self.load.is_warm(self.names)
+
+    @property
+    def can_be_streamed(self) -> bool:
+        """Nunchaku hands SVDQuant's tensors to compiled code, where a placeholder would not be noticed."""
+        return self.load.can_fill and not any(name.endswith(".qweight") for name in self.names)
 
     def require_checkpoint(self) -> Contents:
-        contents = self.load.file.contents if self.load else identify(self.shapes)
-        refuse_add_ons(self.name, contents)
-        return contents
-
-    def feed_hash(self, job: HashJob | None) -> None:
-        self._load.hash_job = job
+        refuse_add_ons(self.name, self.load.file.contents)
+        return self.load.file.contents
 
     def private_tensors(self) -> dict[str, Tensor]:
         """As stored. The host's layers may adopt them, since the cache has its own copy."""
-        assert self.load is not None
         tensors = {name: self.load.header.tensors[name].empty() for name in self.names}
         self.load.fill(tensors)
         return tensors
 
-    def prefetch(self) -> None:
-        self._load.prefetch(self.names)
+    def prepare_passes(self) -> None:
+        with self._counting_once():
+            self.load.prepare_passes(self.names)
 
-    def read_into_page_cache(self) -> bool:
-        """For a reader that maps the file. False if it would not stay there."""
-        return self._load.read_into_page_cache()
+    def fill(self, destinations: Destinations) -> None:
+        """The cache keeps the file as it is stored, so that one entry serves every way of switching."""
+        with self._counting_once():
+            self.load.fill(destinations, keep=self.names)
 
+    def peek(self, name: str) -> Tensor:
+        """A private copy of one tensor. A host that wants one layer's scale wants all, so they are read together."""
+        if name not in self._tiny_values:
+            stored, names = self.load.header.tensors, self._siblings_of(name)
+            earlier = self._seeks
+            self._seeks += len(plan_spans((stored[each] for each in names), bridge_bytes=MIB)) if names[1:] else 1
+            if earlier <= _MAX_SEEKS < self._seeks and self.load.header.is_in_file:
+                with self._counting_once():
+                    self.load.prefetch(self.names)
+            values = self.load.peek(names)
+            if not names[1:]:
+                return values[name]
+            self._tiny_values |= values
+        return self._tiny_values[name].clone()
 
-def cold(files: Sequence[ModelFile]) -> list[ModelFile]:
-    """Those that the cache lacks. The others now count as recently used."""
-    return [file for file in files if not file.is_warm]
+    @contextmanager
+    def _counting_once(self) -> Iterator[None]:
+        """What was read ahead into the page cache is read again from there."""
+        of_others = self._recorder.bytes_read - self._bytes_read
+        yield
+        self._bytes_read = min(self._recorder.bytes_read - of_others, self.identity.size)
+        self._recorder.bytes_read = of_others + self._bytes_read
+
+    def _siblings_of(self, name: str) -> list[str]:
+        stored, ending = self.load.header.tensors, "." + name.rpartition(".")[2]
+        if stored[name].nbytes > _TINY_BYTES or ending in (".weight", ".bias") or not name.endswith(ending):
+            return [name]
+        return [each for each in self.names if each.endswith(ending) and stored[each].nbytes <= _TINY_BYTES]
 
 
 def set_budget(
     service: Service, files: Sequence[ModelFile], weights: Iterable[Tensor], incoming_bytes: int = 0
 ) -> None:
-    """Also keeps the files of one selection from pushing each other out of the cache."""
-    if not cold(files):  # A smaller budget must not evict what is about to be used.
-        return
-    service.store.rebudget(weights, incoming_bytes)
-    missing = cold(files)
-    room = service.store.budget_bytes - sum(file.nbytes for file in files if file not in missing)
-    for file in missing:
-        if file.load is not None:
-            if file.nbytes <= room:
-                room -= file.nbytes
-            else:
-                file.load.claim = Claim.FREE_ROOM
-
-
-@lru_cache(maxsize=8)  # The host's parser takes seconds over a text encoder's vocabulary.
-def _gguf_shapes(file: FileIdentity) -> dict[str, tuple[int, ...]]:
-    gguf = getattr(sys.modules.get("backend.utils"), "gguf", None)
-    if gguf is None:
-        return {}
-    try:
-        tensors = gguf.GGUFReader(str(file.path)).tensors
-    except (ValueError, IndexError, KeyError, OSError) as error:
-        raise CheckpointError(
-            f"{file.path.name} is a GGUF file that is cut short, damaged or of a kind that this web UI cannot read "
-            f"({error}). Let its download finish, or download it again."
-        ) from error
-    return {str(tensor.name): tuple(int(size) for size in reversed(tensor.shape)) for tensor in tensors}
+    warm = [file for file in files if file.is_warm]  # They now count as recently used.
+    if len(warm) < len(files):  # A smaller budget must not evict what is about to be used.
+        service.store.rebudget(weights, incoming_bytes)

@@ -1,20 +1,26 @@
 """The part of a loader that Forge, reForge and Neo share."""
 
+import gc
 import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from modules import script_callbacks, sd_models
 from torch import Tensor
 
+from ...manager.service import Service
+from ...timing.recorder import Recorder
 from ..patches import Function, Wrapper
 from ..webui.adapter import Adapter
 from ..webui.choices import Choices
+from ..webui.hashes import Hashes
 from ..webui.seams import PRESENT, Seams
-from ..webui.transaction import SwitchTransaction
+from ..webui.transaction import SwitchCall, SwitchTransaction
 from . import blueprint as blueprints
 from . import readers
+from .placement import MANAGER_SEAMS, Placement
 from .switch import ForkSwitch, Rehearsal
 from .uploads import Uploads, weights_of
 
@@ -41,6 +47,7 @@ class ForkLoader:
         self._patcher = adapter.spec.patcher
         self._memory_manager = adapter.spec.memory_manager
         self._uploads = Uploads(adapter.service.log)
+        self._may_use_gpu = False
         self._rehearsals_work = False  # One has agreed with what the host then built.
 
     def prepare(self) -> bool:
@@ -51,6 +58,8 @@ class ForkLoader:
             return False
         can_reuse = has(spec.reuse_seams, "files are read fast and kept warm, but each model is built anew")
         self.why_no_reuse = None if can_reuse else f"this version of {spec.name} differs from the ones Warmload knows"
+        placement_seams = {self._memory_manager: MANAGER_SEAMS}
+        self._may_use_gpu = can_reuse and has(placement_seams, "a new model goes to the GPU by way of RAM")
         return True
 
     def wrappers(self) -> Iterator[Wrapper]:
@@ -70,6 +79,11 @@ class ForkLoader:
         if hasattr(model := sd_models.model_data.sd_model, "sd_checkpoint_info"):
             self._adapter.wait_for_hash(model)
         yield
+
+    def _begin(self, call: SwitchCall[Any], recorder: Recorder, service: Service, hashes: Hashes) -> ForkSwitch:
+        is_retry = service.store.is_suspended  # Memory has run out, perhaps on the GPU.
+        placement = Placement(self._memory_manager, may_use_gpu=self._may_use_gpu and not is_retry)
+        return ForkSwitch(call, recorder, service, hashes, patcher=self._patcher, placement=placement)
 
     def _own_switch(self) -> ForkSwitch | None:
         """This thread's switch, from the opening of its files until its model is whole."""
@@ -94,3 +108,13 @@ class ForkLoader:
         switch.is_done = True
         with switch.hashes.deferred(False):
             return original(model)
+
+
+@contextmanager
+def skipping_collections() -> Iterator[None]:
+    """Around the host's loader. Each takes as long as a whole overwrite, and would find no weights to free."""
+    sd_models.gc = SimpleNamespace(**vars(gc) | {"collect": lambda *args: 0})
+    try:
+        yield
+    finally:
+        sd_models.gc = gc

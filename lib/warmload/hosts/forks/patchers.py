@@ -22,6 +22,8 @@ class Patcher:
 
     fields: tuple[str, ...]  # Those that we use.
     undo: Callable[[Any, Collection[int]], None]  # Gets the model's own patcher, and the ids of overwritten tensors.
+    release: Callable[[Any, Collection[int]], None]  # Also takes it off the memory manager's list, and moves nothing.
+    count_as_loaded: Callable[[Any], None]  # Keeps the memory manager from making room for what is on the GPU already.
 
     def require_fields(self, patcher: Any) -> None:
         """Raises AttributeError now, rather than half way through an overwrite."""
@@ -41,6 +43,16 @@ def _undo_forge_patches(patcher: Any, overwritten: Collection[int]) -> None:
         loaded.model.forge_unpatch_model()  # Replaced objects, of which each clone has its own backup.
         # Forge forgets a clone that nothing else holds, and could then never move its weights out of VRAM.
         patcher.current_device, loaded.model = loaded.model.current_device, patcher
+    _undo_forge_loras(patcher, overwritten)
+
+
+def _release_forge_model(patcher: Any, overwritten: Collection[int]) -> None:
+    for loaded in _take_entries_for(patcher.model):
+        loaded.model_unload(avoid_model_moving=True)
+    _undo_forge_loras(patcher, overwritten)
+
+
+def _undo_forge_loras(patcher: Any, overwritten: Collection[int]) -> None:
     loader = patcher.lora_loader
     _drop(loader.backup, patcher.model, overwritten)
     # After a LoRA that failed half way, Forge believes that none is merged.
@@ -59,11 +71,31 @@ def _undo_comfy_patches(patcher: Any, overwritten: Collection[int]) -> None:
         model.current_weight_patches_uuid = patcher.patches_uuid
 
 
+def _release_comfy_model(patcher: Any, overwritten: Collection[int]) -> None:
+    for loaded in _take_entries_for(patcher.model):
+        if loaded.model_finalizer is not None:
+            loaded.model_finalizer.detach()
+    patcher.unpatch_model(unpatch_weights=False)
+    _drop(patcher.backup, patcher.model, overwritten)
+    patcher.unpatch_model()
+
+
+def _managers() -> list[Any]:
+    return [sys.modules[name] for name in _MEMORY_MANAGERS if name in sys.modules]
+
+
 def _entries_for(model: nn.Module) -> list[Any]:
     """In the memory manager's list. Each names the patcher, perhaps a clone, that the model was last loaded with."""
-    managers = [sys.modules[name] for name in _MEMORY_MANAGERS if name in sys.modules]
-    entries = [loaded for manager in managers for loaded in manager.current_loaded_models]
+    entries = [loaded for manager in _managers() for loaded in manager.current_loaded_models]
     return [loaded for loaded in entries if getattr(loaded.model, "model", None) is model]
+
+
+def _take_entries_for(model: nn.Module) -> list[Any]:
+    entries = _entries_for(model)
+    taken = set(map(id, entries))
+    for manager in _managers():
+        manager.current_loaded_models[:] = [each for each in manager.current_loaded_models if id(each) not in taken]
+    return entries
 
 
 def _has_online_loras(model: nn.Module, patcher: Any) -> bool:
@@ -77,7 +109,12 @@ def _drop(backup: dict[str, Any], model: nn.Module, overwritten: Collection[int]
         del backup[key]
 
 
-FORGE_PATCHER = Patcher(("lora_loader.backup", "lora_loader.online_backup", "current_device"), _undo_forge_patches)
+FORGE_PATCHER = Patcher(
+    ("lora_loader.backup", "lora_loader.online_backup", "current_device"),
+    _undo_forge_patches,
+    _release_forge_model,
+    lambda patcher: None,
+)
 COMFY_PATCHER = Patcher(
     (
         "backup",
@@ -90,4 +127,6 @@ COMFY_PATCHER = Patcher(
         "model.model_loaded_weight_memory",
     ),
     _undo_comfy_patches,
+    _release_comfy_model,
+    lambda patcher: patcher.patch_model(patcher.load_device),
 )

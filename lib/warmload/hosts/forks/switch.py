@@ -3,44 +3,60 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...common.errors import CheckpointError, is_out_of_memory
+from ...common.units import MIB
 from ...formats.contents import Contents
 from ...manager.service import Service
-from ...system.identity import FileIdentity
 from ...timing.log import explain
 from ...timing.recorder import Recorder
-from ...timing.report import BUILD
-from ...transfer.transfer import Portion
+from ...timing.report import BUILD, HOST
 from ..webui.hashes import Hashes
 from ..webui.transaction import Switch, SwitchCall
 from . import blueprint as blueprints
 from .blueprint import Blueprint
 from .build import Build
-from .design import Design, NeedsValuesError, NotReusableError, Placeholders
+from .design import Design, NotReusableError
 from .files import HostReader, ModelFile, set_budget
+from .filling import Filling
+from .part import Part
 from .patchers import Patcher
-from .uploads import weights_of
+from .placeholders import NeedsValuesError, Placeholders
+from .placement import Placement
+from .uploads import patchers_of, weights_of
 
 Rehearsal = Callable[["ForkSwitch", Placeholders], Design]
+
+_REHEARSAL_BYTES = 64 * MIB  # A host that reads more is converting the file, which should happen only once.
 
 
 class ForkSwitch(Switch):
     """One attempt at a switch in Forge, Neo or reForge."""
 
-    def __init__(self, call: SwitchCall[Any], recorder: Recorder, service: Service, hashes: Hashes) -> None:
+    def __init__(
+        self,
+        call: SwitchCall[Any],
+        recorder: Recorder,
+        service: Service,
+        hashes: Hashes,
+        *,
+        patcher: Patcher,
+        placement: Placement,
+    ) -> None:
         super().__init__(call, recorder, service, hashes)
         self.files: dict[str, ModelFile] = {}  # By the host's name for each, the checkpoint first.
         self.contents = Contents("")
         self.placeholders: Placeholders | None = None  # Only during a rehearsal.
         self.design: Design | None = None
         self.reused: Any = None  # The model to overwrite.
-        self.build = Build(self.files, recorder, service, hashes)  # Used if there is none to overwrite.
         self.is_done = False  # The model is whole. Whatever an extension loads next is its own affair.
+        self.has_freed_weights = False  # Those of the previous model, so that the host need not collect garbage.
+        self._patcher = patcher
+        self._placement = placement
         self._rehearsal: Rehearsal | None = None
         self._why_no_design = ""
         self._discarded: tuple[Any, str] | None = None
@@ -48,6 +64,13 @@ class ForkSwitch(Switch):
     @property
     def checkpoint(self) -> ModelFile:
         return self.files[self.info.filename]
+
+    @cached_property
+    def build(self) -> Build:
+        """Used if there is no model to overwrite, once the previous one has gone."""
+        files = self._files_to_read()
+        set_budget(self.service, files, (), sum(file.nbytes for file in files))
+        return Build(self.recorder, self._placement, self.design)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -67,7 +90,7 @@ class ForkSwitch(Switch):
         for filename in (self.info.filename, *modules):
             self.files[filename] = ModelFile(filename, self.recorder, self.service, reader)
         self.contents = self.checkpoint.require_checkpoint()
-        self.checkpoint.feed_hash(self.hashes.begin(self.info, self.checkpoint.identity))
+        self.checkpoint.load.hash_job = self.hashes.begin(self.info, self.checkpoint.identity)
         self.recorder.mark("Check the header")
 
     def plan(self, rehearsal: Rehearsal | str, outgoing: Any, *, is_trusted: bool) -> None:
@@ -83,63 +106,77 @@ class ForkSwitch(Switch):
         else:
             obstacle = blueprint if isinstance(blueprint, str) else blueprint.obstacle(self.design)
         if obstacle is None:
-            self.reused = outgoing
+            self.reused, self.recorder.reuses_model = outgoing, True
         elif outgoing is not None:
             self._discarded = (outgoing, obstacle)
         self.recorder.mark("Identify the architecture")
 
-    def let_go(self) -> None:
-        """Every check has passed, and a model that is not overwritten will be discarded."""
+    def let_go(self) -> list[Part]:
+        """Takes apart a model that is not overwritten. Returns the parts that the next one may use."""
         discarded, self._discarded = self._discarded, None
-        if discarded is not None:
-            blueprints.detach(discarded[0])
-            self.recorder.note_rebuild(discarded[1])
+        if discarded is None:
+            return []
+        model, reason = discarded
+        blueprint = blueprints.attached_to(model)
+        blueprints.detach(model)
+        self.recorder.note_rebuild(reason)
+        self.service.held_files = frozenset()
+        if isinstance(blueprint, str):
+            return []
+        _wait_for_gpu()
+        with blueprint.in_mode_of_build():
+            parts = blueprint.dismantle(model, self.design)
+        self.has_freed_weights = True
+        self.service.held_files = frozenset(file for part in parts for file in part.files)
+        return parts
 
     def overwrite(self) -> Any:
         """Writes the selection into the model that is there, wherever its memory manager has put each weight."""
-        model, design = self.reused, self.design
-        blueprint = blueprints.attached_to(model)
-        assert design is not None
+        model, blueprint, filling = self.reused, blueprints.attached_to(self.reused), Filling()
+        assert self.design is not None
         assert isinstance(blueprint, Blueprint)
-        set_budget(self.service, list(self.files.values()), weights_of(model))
-        # A module that stays chosen is left as it is. The checkpoint is not, since extensions write into that.
-        sources = self._module_sources(design)
-        kept = {name for name, file in sources.items() if blueprint.holds(name, file)}
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # The GPU may still be reading weights that lie in RAM.
-        written = blueprint.renew(model, {name: part for name, part in design.parts.items() if name not in kept})
-
-        destinations: dict[ModelFile, dict[str, list[Portion]]] = {}
-        for weight, tensor in written:
-            if isinstance(weight.source, Tensor):
-                with torch.inference_mode():
-                    tensor.copy_(weight.source.reshape(tensor.shape))
-            else:
-                file, name, first_element = weight.source
-                destinations.setdefault(file, {}).setdefault(name, []).append(Portion(tensor, first_element))
-        for file, portions in destinations.items():
-            assert file.load is not None
-            file.load.fill({name: _simplest(file, name, each) for name, each in portions.items()}, keep=file.names)
-        blueprint.sources = sources
-        self.recorder.describe([tensor for _, tensor in written])
-        self.recorder.note("The running model was overwritten in place.")
+        set_budget(self.service, self._files_to_read(), weights_of(model))
+        _wait_for_gpu()
+        with blueprint.in_mode_of_build():
+            released = blueprint.renew(model, self.design, filling)
+            filling.run(self.recorder)
+            self._hand_over(released)
+        self._note_held_files(blueprint)
+        self.recorder.note(f"The running model was {'refilled' if released else 'overwritten'} in place.")
         return model
 
-    def adopt(self, model: Any, patcher: Patcher) -> None:
+    def adopt(self, model: Any) -> None:
         """Prepares the model, just built, for being overwritten later."""
         self.recorder.mark("Put the model together", kind=BUILD)
         self.recorder.describe(list(weights_of(model)))
+        blueprint: Blueprint | str
         try:
-            design = self._design_after_build()
-            build = self.build
-            blueprint = Blueprint(model, build.modules, design, build.samples.agree, build.options, patcher)
-            blueprint.sources = self._module_sources(design)
-            blueprints.attach(model, blueprint)
+            blueprint = Blueprint(model, self.build, self._design_after_build(), self._patcher)
         except NotReusableError as reason:
-            blueprints.attach(model, f"the previous one could not be reused: {reason}")
+            blueprint = f"the previous one could not be reused: {reason}"
         except Exception as error:  # The model is whole, whatever has changed in the host.
-            blueprints.attach(model, f"the previous one is not laid out as expected ({explain(error)})")
+            blueprint = f"the previous one is not laid out as expected ({explain(error)})"
+        blueprints.attach(model, blueprint)
+        self._note_held_files(blueprint)
         self.recorder.mark("Check the model for later reuse", kind=BUILD)
+        if self._placement.has_used_gpu:
+            self._hand_over(list(patchers_of(model).values()))
+
+    def _hand_over(self, patchers: list[Any]) -> None:
+        for patcher in patchers:
+            self._placement.hand_over(patcher, self._patcher)
+        if patchers:
+            self.recorder.mark("Tell the web UI's memory manager", kind=HOST)
+
+    def _files_to_read(self) -> list[ModelFile]:
+        held = self.service.held_files
+        return [file for file in self.files.values() if file is self.checkpoint or file.identity not in held]
+
+    def _note_held_files(self, blueprint: Blueprint | str) -> None:
+        """A module that stays chosen is kept. The checkpoint is not, since extensions write into that."""
+        if isinstance(blueprint, Blueprint):
+            blueprint.forget(self.checkpoint.identity)
+        self.service.held_files = frozenset(blueprint.files if isinstance(blueprint, Blueprint) else ())
 
     def _design_after_build(self) -> Design:
         if self.design is None and self._rehearsal is not None:
@@ -148,17 +185,11 @@ class ForkSwitch(Switch):
             raise NotReusableError(self._why_no_design)
         return self.design
 
-    def _module_sources(self, design: Design) -> dict[str, FileIdentity]:
-        """The parts that come from a file of their own."""
-        files = {name: design.file_of(name) for name in design.parts}
-        return {name: file for name, file in files.items() if file is not None and file != self.checkpoint.identity}
-
     def _rehearse(self, rehearsal: Rehearsal, *, is_trusted: bool = False) -> None:
-        self.placeholders = placeholders = Placeholders()
+        self.placeholders = placeholders = Placeholders(_REHEARSAL_BYTES)
         try:
             design = rehearsal(self, placeholders)
-            if placeholders.failure is not None:
-                raise placeholders.failure
+            placeholders.raise_failure()
             self.design = design
         except CheckpointError:
             raise
@@ -170,7 +201,7 @@ class ForkSwitch(Switch):
             if is_out_of_memory(error):
                 raise
             # Rehearsals work in this host, and it saw only names and shapes, so a real load would fail too.
-            if is_trusted and not placeholders.reads:
+            if is_trusted and not placeholders.bytes_read:
                 raise CheckpointError(
                     f"{' + '.join(file.name for file in self.files.values())} is not a model that this web UI "
                     f"recognises: the checkpoint is {self.contents}. Check which web UI and version it was made for."
@@ -180,7 +211,7 @@ class ForkSwitch(Switch):
             self.placeholders = None
 
 
-def _simplest(file: ModelFile, name: str, portions: list[Portion]) -> Tensor | list[Portion]:
-    """A whole tensor with one destination can be read straight into it."""
-    is_whole = len(portions) == 1 and portions[0].tensor.numel() == torch.Size(file.shapes[name]).numel()
-    return portions[0].tensor if is_whole else portions
+def _wait_for_gpu() -> None:
+    """It may still be reading weights that lie in RAM."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()

@@ -48,7 +48,7 @@ def filename_for(info: Any) -> str | None:
 
 def among_blanks(file: ModelFile, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The host looks at the shapes of the rest, to tell the architecture."""
-    stored = file.load.header.tensors if file.load is not None else {}
+    stored = file.load.header.tensors
     blanks = {name: tensor.empty("meta") for name, tensor in stored.items() if part_of(name) != TEXT_ENCODER}
     return blanks | {name: tensor for name, tensor in tensors.items() if part_of(name) == TEXT_ENCODER}
 
@@ -63,9 +63,9 @@ def supplying(switch: ForkSwitch, state_dict: Mapping[str, Tensor]) -> Iterator[
         host_reader = partial(original, ckpt, *args, **kwargs)
         file = switch.files.get(filename or "")
         is_expected = not args and kwargs == {"return_metadata": True} and file and _same_path(ckpt, file.identity.path)
-        if not is_expected or filename is None or file is None or file.load is None:
+        if not is_expected or file is None:
             return host_reader()
-        tensors = own or switch.build.tensors_for(filename, host_reader)
+        tensors = own or switch.build.tensors_for(file, host_reader)
         if isinstance(tensors, tuple):
             return tensors
         return among_blanks(file, tensors), dict(file.load.header.metadata) or None

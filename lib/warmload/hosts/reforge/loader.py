@@ -1,11 +1,8 @@
 """Takes over reForge's checkpoint loader. Every way of switching ends in `load_model`."""
 
-import gc
 import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,14 +13,15 @@ from ...formats.foreign import is_safetensors
 from ...timing.recorder import Recorder
 from ...timing.report import BUILD
 from ..forks import blueprint as blueprints
-from ..forks.design import NeedsValuesError
 from ..forks.files import ModelFile
-from ..forks.loader import ForkLoader
+from ..forks.loader import ForkLoader, skipping_collections
+from ..forks.placeholders import NeedsValuesError
 from ..forks.switch import ForkSwitch
 from ..patches import Function, Wrapper, wrapped
 from ..webui import prediction, settings, vae, web
 from ..webui.adapter import Adapter
 from ..webui.clients import CLIENT
+from ..webui.listing import path_of, path_of_module
 from ..webui.transaction import SwitchCall
 from . import encoders
 from .rehearsal import modules_of, rehearse, require_whole_checkpoint
@@ -95,7 +93,7 @@ class ReforgeLoader(ForkLoader):
     def _call(self, load_model: Function, info: Any, supplied_weights: Any, forced: bool) -> SwitchCall[ForkSwitch]:
         return SwitchCall(
             info,
-            begin=ForkSwitch,
+            begin=self._begin,
             check=partial(self._check, supplied_weights),
             apply=partial(_apply, partial(load_model, info, supplied_weights, forced)),
             discard=_discard,
@@ -111,6 +109,7 @@ class ReforgeLoader(ForkLoader):
         encoder = encoders.filename_for(switch.info)
         modules = [] if encoder is None or encoder == switch.info.filename else [encoder]
         switch.open(modules, partial(sd_models.read_state_dict, map_location="cpu"))
+        _add_modules(switch, modules)
         for filename in modules:
             switch.files[filename].narrow_to(TEXT_ENCODER)
         require_whole_checkpoint(switch)
@@ -122,7 +121,6 @@ class ReforgeLoader(ForkLoader):
             (sd_models, "get_checkpoint_state_dict", sd_models),
         )
         self._plan(switch, _next_to_go(switch.info), rehearse, bypassed)
-        switch.let_go()
 
     def _restore(self, load_model: Function, failed: SwitchCall[ForkSwitch]) -> None:
         if _loaded_from(failed.info) is not None:
@@ -137,7 +135,7 @@ class ReforgeLoader(ForkLoader):
 
     def _scan_heap(self, original: Function) -> Any:
         switch = self._transaction.current
-        if switch is not None and switch.reused is not None:
+        if switch is not None and (switch.reused is not None or switch.has_freed_weights):
             return None
         result = original()
         if switch is not None:
@@ -151,17 +149,16 @@ class ReforgeLoader(ForkLoader):
         if switch.reused is not None:
             return {}
         is_shared = self._adapter.patches.is_replaced_by_others(sd_models, "get_checkpoint_state_dict")
-        return switch.build.tensors_for(checkpoint_info.filename, host_reader, must_call_host=is_shared)
+        return switch.build.tensors_for(switch.checkpoint, host_reader, must_call_host=is_shared)
 
     def _make_model(self, original: Function, timer: Any, checkpoint_info: Any = None, state_dict: Any = None) -> Any:
         switch = self._own_switch()
         if switch is None or checkpoint_info is not switch.info:
             return original(timer=timer, checkpoint_info=checkpoint_info, state_dict=state_dict)
         if switch.reused is None:
-            with switch.build.noting_options(), encoders.supplying(switch, state_dict):
-                model = original(timer=timer, checkpoint_info=checkpoint_info, state_dict=state_dict)
+            model = switch.build.run(partial(_construct, original, switch, timer, state_dict))
             switch.build.modules = modules_of(model)
-            switch.adopt(model, self._patcher)
+            switch.adopt(model)
             return model
         model = switch.overwrite()
         encoders.record_in_use(model, checkpoint_info)
@@ -177,7 +174,14 @@ class ReforgeLoader(ForkLoader):
         file = switch.checkpoint.identity
         if switch.placeholders is not None and prediction.remembered(file) is None:
             raise NeedsValuesError
-        return prediction.predicts_v(file, partial(original, state_dict))
+        if switch.placeholders is not None:
+            return prediction.remembered(file)
+        if switch.build.placeholders is not None:  # The model's own stay unread.
+            state_dict = switch.build.placeholders.of(switch.checkpoint)
+        try:
+            return prediction.predicts_v(file, partial(original, state_dict))
+        finally:
+            switch.build.parts.clear()  # That UNet. The model's own parts come later.
 
     def _load_vae(self, original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         switch = self._own_switch()
@@ -188,6 +192,7 @@ class ReforgeLoader(ForkLoader):
         def read(host_reader: Function, checkpoint_file: str, *args: Any, **kwargs: Any) -> Any:
             if self._own_switch() is None or not is_safetensors(checkpoint_file):
                 return host_reader(checkpoint_file, *args, **kwargs)
+            _add_modules(switch, [checkpoint_file])
             recorder = Recorder(checkpoint_file)
             tensors = ModelFile(checkpoint_file, recorder, switch.service, None).private_tensors()
             switch.recorder.bytes_read += recorder.bytes_read
@@ -202,11 +207,28 @@ class ReforgeLoader(ForkLoader):
 
 
 def _apply(load_model: Function, switch: ForkSwitch) -> Any:
-    if switch.reused is None:
+    outgoing = _next_to_go(switch.info)
+    for part in switch.let_go():  # The host builds every part anew.
+        part.empty()
+    switch.service.held_files = switch.service.held_files if switch.reused is not None else frozenset()
+    if switch.reused is None and not switch.has_freed_weights:
         return load_model()
-    sd_models.model_data.loaded_sd_models.remove(switch.reused)  # The host now has nothing to tear down.
-    with _skipping_collections():
+    sd_models.model_data.loaded_sd_models.remove(outgoing)  # The host now has nothing to tear down.
+    with skipping_collections():
         return load_model()
+
+
+def _add_modules(switch: ForkSwitch, filenames: list[str]) -> None:
+    """The host names them only as it loads."""
+    switch.call.modules = list(dict.fromkeys([*switch.call.modules, *filenames]))
+    switch.service.keep_together([path_of(switch.info), *map(path_of_module, switch.call.modules)])
+
+
+def _construct(load_model_for_a1111: Function, switch: ForkSwitch, timer: Any, state_dict: Any) -> Any:
+    if switch.build.placeholders is None:
+        state_dict = sd_models.get_checkpoint_state_dict(switch.info, timer)
+    with encoders.supplying(switch, state_dict):
+        return load_model_for_a1111(timer=timer, checkpoint_info=switch.info, state_dict=state_dict)
 
 
 def _discard(switch: ForkSwitch, error: BaseException) -> None:
@@ -216,6 +238,7 @@ def _discard(switch: ForkSwitch, error: BaseException) -> None:
     if data.sd_model not in data.loaded_sd_models:
         data.sd_model = None  # Better no image than one from a mixture of two models.
     blueprints.detach(switch.reused)
+    switch.service.held_files = frozenset()
 
 
 def _read_checked_vae(host_reader: Function, checkpoint_file: str, *args: Any, **kwargs: Any) -> Any:
@@ -234,13 +257,3 @@ def _next_to_go(info: Any) -> Any:
     if (same := _loaded_from(info)) is not None:
         return same
     return loaded[-1] if loaded and len(loaded) >= shared.opts.sd_checkpoints_limit else None
-
-
-@contextmanager
-def _skipping_collections() -> Iterator[None]:
-    """Each takes as long as the whole overwrite, and no model has been discarded."""
-    sd_models.gc = SimpleNamespace(**vars(gc) | {"collect": lambda *args: 0})
-    try:
-        yield
-    finally:
-        sd_models.gc = gc

@@ -8,7 +8,8 @@ from torch import nn
 
 from ...common.errors import CheckpointError
 from ...formats.contents import CHECKPOINT, TEXT_ENCODER, UNKNOWN
-from ..forks.design import Design, NotReusableError, Placeholders, describe_config
+from ..forks.design import Design, NotReusableError, describe_config
+from ..forks.placeholders import Placeholders
 from ..forks.switch import ForkSwitch
 from . import encoders
 

@@ -83,6 +83,8 @@ class HostTimer(threading.local):
     def record_step(self, original: Function, host_timer: Any, category: str, *args: Any, **kwargs: Any) -> Any:
         if self._recorder is not None:
             name = _PLAIN_WORDS.get(category, category)
+            if self._recorder.reuses_model and _KINDS.get(name) == BUILD:
+                name = "Run the web UI's own steps"
             self._recorder.mark(name, kind=_KINDS.get(name, HOST))
         return original(host_timer, category, *args, **kwargs)
 

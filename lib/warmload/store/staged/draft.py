@@ -11,7 +11,7 @@ from ...system.identity import FileIdentity
 from ...system.raw import allocate, as_memoryview
 from ...transfer.spans import BUFFER_BYTES, Span
 from ...transfer.writers import TensorWrite, write_on_cpu
-from ..layout import Dtypes, as_stored, layout_for
+from ..layout import Dtypes, layout_for
 from .checksums import MODULUS, word_sum
 from .copy import encode_copy_header
 
@@ -39,7 +39,7 @@ class Draft:
     def __init__(self, source: FileIdentity, header: Header, wanted: Dtypes) -> None:
         self.source = source
         self._header = header
-        self._layout = layout_for(header, as_stored(header, wanted) if header.gguf else wanted)
+        self._layout = layout_for(header, wanted)
         self._sums = dict.fromkeys(self._layout, 0)
         self._unwritten = {name: tensor.nbytes for name, tensor in self._layout.items()}
         self._idle_buffers: list[Tensor] = []

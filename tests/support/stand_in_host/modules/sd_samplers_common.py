@@ -1,3 +1,6 @@
+ORIGINAL_CHECKPOINT = None  # Neo's.
+
+
 class Sampler:
     def callback_state(self, d):
         pass

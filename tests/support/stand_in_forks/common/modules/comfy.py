@@ -3,7 +3,7 @@
 import copy
 import uuid
 
-from modules import devices, layers, shared
+from modules import devices, gguf, layers, shared
 
 
 class Patcher:
@@ -17,16 +17,17 @@ class Patcher:
         clone.patches, clone.patches_uuid = {key: strength}, uuid.uuid4()
         return clone
 
-    def unload(self):
+    def unload(self, device):
         layers.restore(self.model, self.backup)
-        layers.move(self.model, self.offload_device)
+        if device is not None:
+            layers.move(self.model, device)
         for layer in self.model.modules():
             vars(layer).pop("weight_function", None)
         self.model.current_weight_patches_uuid, self.model.model_loaded_weight_memory = None, 0
 
     def load(self):
         if self.model.current_weight_patches_uuid != self.patches_uuid:
-            self.unload()
+            self.unload(self.offload_device if self.model.current_weight_patches_uuid else None)
             layers.move(self.model, self.load_device)
             for key, strength in self.patches.items():
                 if shared.opts.online_loras:
@@ -34,3 +35,4 @@ class Patcher:
                 else:
                     self.backup[key] = layers.merge(self.model, key, strength)
             self.model.current_weight_patches_uuid, self.model.model_loaded_weight_memory = self.patches_uuid, 1
+            gguf.bake(self.model)

@@ -15,16 +15,48 @@ from warmload.transfer.slots import slots_of
 UNET, VAE, CLIP = "model.diffusion_model.", "first_stage_model.", "cond_stage_model."
 WIDENING = "widening"  # In place of a strength: a patch that changes a shape, as IC-Light's does.
 built = []
+engines = []
 
 
 class Layer(nn.Module):
+    """Like Forge's linear layer, it has no weight until it adopts one."""
+
+    def __init__(self, dtype=torch.float16):
+        super().__init__()
+        self.dummy, self.weight = nn.Parameter(torch.empty(1, dtype=dtype)), None
+
     def adopt(self, tensor, dtype):
         self.weight = nn.Parameter(tensor.to(dtype), requires_grad=False)
 
+    def _load_from_state_dict(self, state_dict, prefix, *arguments):
+        if not hasattr(self, "dummy"):
+            return super()._load_from_state_dict(state_dict, prefix, *arguments)
+        weight = state_dict[f"{prefix}weight"]
+        self.adopt(weight.to(self.dummy.device) * 2 if shared.opts.doubles_in_layers else weight, self.dummy.dtype)
+        del self.dummy
+        return None
 
-class Embedding(Layer, nn.Embedding):
-    def __init__(self):
+
+class QuantisedLayer(nn.Module):
+    """Like Neo's, it wraps what it is given, and keeps whatever an earlier load has left."""
+
+    def _load_from_state_dict(self, state_dict, prefix, *arguments):
+        weight = state_dict[f"{prefix}weight"]
+        self.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, requires_grad=False)
+        if f"{prefix}weight_scale" in state_dict:
+            self.scales = [*getattr(self, "scales", ()), state_dict[f"{prefix}weight_scale"].item()]
+
+
+class PlainLayer(nn.Module):
+    def __init__(self, shape, dtype):
         nn.Module.__init__(self)
+        self.weight = nn.Parameter(torch.full(shape, torch.nan, dtype=dtype), requires_grad=False)
+
+    adopt = Layer.adopt
+
+
+class Embedding(PlainLayer, nn.Embedding):
+    pass
 
 
 class Wrapper(nn.Module):
@@ -37,10 +69,21 @@ def build(name, state_dict, dtype=torch.float16):
     assert state_dict, f"You do not have the {name}"
     built.append(name)
     module = nn.Module()
-    for key, tensor in state_dict.items():
+    for key, tensor in sorted(state_dict.items()):
         if key.endswith(".weight"):
-            module.add_module(key.removesuffix(".weight"), layer := Embedding() if "embedding" in key else Layer())
-            layer.adopt(tensor * 2 if shared.opts.doubles_weights else tensor, dtype)
+            if hasattr(tensor, "gguf_cls") or f"{key}_scale" in state_dict:
+                layer = QuantisedLayer()
+            elif "embedding" in key or name == "vae":
+                layer = (PlainLayer if name == "vae" else Embedding)(tensor.shape, dtype)
+            else:
+                layer = Layer(dtype)
+            module.add_module(key.removesuffix(".weight"), layer)
+    if shared.opts.doubles_weights:
+        state_dict = {
+            key: tensor * 2 if key.endswith(".weight") and tensor.shape[0] != 500 else tensor
+            for key, tensor in state_dict.items()
+        }
+    module.load_state_dict(state_dict, strict=False)
     return module
 
 
@@ -63,6 +106,8 @@ class Config:
             joined = clip.pop("in_proj")
             rows = joined.shape[0] // 3
             clip |= {f"{name}.weight": joined[rows * n : rows * (n + 1)] for n, name in enumerate("qkv")}
+            if hasattr(embedding := clip["token_embedding.weight"], "gguf_cls"):
+                clip["token_embedding.weight"] = embedding.dequantize_as_pytorch_parameter()
             clip["projection.weight"] = clip.pop("projection").transpose(0, 1).contiguous()
         return clip
 
@@ -73,9 +118,12 @@ def take(state_dict, prefix):
 
 class Engine:
     def __init__(self, patcher, prediction, unet, clip, vae):
+        engines.append(prediction)
         sampler, sampler_schedule = nn.Module(), nn.Module()
         sampler_schedule.register_buffer("sigmas", torch.arange(4.0) + (prediction == "v"))
         sampler.diffusion_model, sampler.predictor = unet, sampler_schedule
+        if shared.opts.doubles_in_engine:
+            unet.to_k.weight.data *= 2
         clip.token_embedding = Wrapper(clip.token_embedding)
         self.forge_objects = SimpleNamespace(
             unet=patcher(sampler),
@@ -107,14 +155,15 @@ def draw(engine, lora, load_models_gpu):
         for key, tensor in patcher.model.state_dict().items():
             assert tensor.device == devices.device
             digest.update(f"{key} {tensor.dtype}".encode() + raw_bytes(tensor))
-        digest.update(str([getattr(layer, "weight_function", None) for layer in patcher.model.modules()]).encode())
+        for name in ("weight_function", "scales"):
+            digest.update(str([getattr(layer, name, None) for layer in patcher.model.modules()]).encode())
     return digest.hexdigest(), model_hash
 
 
 def merge(model, key, strength):
     """Returns the weight that it replaced."""
     layer = model.get_submodule(key.removesuffix(".weight"))
-    before = layer.weight
+    before = layer.weight.data
     after = torch.cat([before.cpu()] * 2, dim=1) if strength == WIDENING else before.cpu() + strength
     layer.weight = nn.Parameter(after.to(before.device), requires_grad=False)
     return nn.Parameter(before.cpu(), requires_grad=False)

@@ -5,14 +5,16 @@ from pathlib import Path
 import safetensors
 import safetensors.torch
 import torch
+from modules import gguf
 
 files_read = []
 
 
 def read(path, return_metadata=False):
-    files_read.append(Path(path).name)
-    if path.endswith(".gguf"):  # Here, one tensor that holds a safetensors file.
-        tensors, metadata = safetensors.torch.load(Path(path).read_bytes()[64:]), None
+    if Path(path).exists():
+        files_read.append(Path(path).name)
+    if path.endswith(".gguf"):
+        tensors, metadata = gguf.read(path), None
     elif path.endswith(".ckpt"):
         tensors, metadata = torch.load(path, weights_only=True), None
     else:

@@ -4,6 +4,8 @@ from backend.patcher.base import ModelPatcher
 from backend.utils import load_torch_file
 from modules import layers
 
+tokenizers_loaded = []
+
 
 def split_state_dict(sd, additional_state_dicts=None):
     sd, dynamic_args.metadata = load_torch_file(sd, return_metadata=True)
@@ -18,9 +20,14 @@ def split_state_dict(sd, additional_state_dicts=None):
     return {"unet": unet, "text_encoder": guess.process_clip_state_dict(sd), "vae": vae}, guess
 
 
-def load_huggingface_component(guess, component_name, state_dict):
-    chosen = dynamic_args.storage_dtype if component_name == "unet" else None
-    return layers.build(component_name, state_dict, chosen or torch.float16)
+def load_huggingface_component(guess, component_name, lib_name, cls_name, repo_path, state_dict):
+    if component_name == "tokenizer":
+        tokenizers_loaded.append(repo_path)
+        return object()
+    if component_name != "unet":
+        return layers.build(component_name, state_dict)
+    dynamic_args.ops = f"for a width of {guess.unet_config['width']}"
+    return layers.build(component_name, state_dict, dynamic_args.storage_dtype or torch.float16)
 
 
 @torch.inference_mode()
@@ -30,5 +37,9 @@ def forge_loader(sd, additional_state_dicts=None):
     except Exception:
         raise ValueError("unrecognised") from None
     dynamic_args.kontext = "kontext" in str(sd).lower()
-    components = [load_huggingface_component(guess, name, state_dict) for name, state_dict in state_dicts.items()]
+    load_huggingface_component(guess, "tokenizer", "library", "tokenizer", "repository", None)
+    components = [
+        load_huggingface_component(guess, name, "library", name, "repository", state_dict)
+        for name, state_dict in state_dicts.items()
+    ]
     return layers.Engine(ModelPatcher, guess.model_type, *components)

@@ -1,10 +1,17 @@
-from types import SimpleNamespace
-
-from modules import devices, layers
+from modules import devices, gguf, layers
+from modules.vram import *  # noqa: F403
 
 current_loaded_models = []
 current_inference_memory = 1024
 PIN_SHARED_MEMORY = False
+
+
+class LoadedModel:
+    def __init__(self, model):
+        self.model = model
+
+    def model_unload(self, avoid_model_moving=False):
+        assert avoid_model_moving
 
 
 def load_models_gpu(models):
@@ -12,8 +19,9 @@ def load_models_gpu(models):
         if not any(loaded.model is patcher for loaded in current_loaded_models):
             current_loaded_models[:] = [m for m in current_loaded_models if m.model.model is not patcher.model]
             layers.move(patcher.model, devices.device)
+            gguf.bake(patcher.model)
             patcher.lora_loader.refresh(patcher.lora_patches)
-            current_loaded_models.append(SimpleNamespace(model=patcher))
+            current_loaded_models.append(LoadedModel(patcher))
 
 
 def unload_all_models():

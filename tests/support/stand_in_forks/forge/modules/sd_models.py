@@ -1,3 +1,4 @@
+import gc
 from types import SimpleNamespace
 
 import torch
@@ -30,6 +31,7 @@ def forge_model_reload():
     if model_data.sd_model:
         model_data.sd_model = None
         memory_management.unload_all_models()
+        gc.collect(0)
     Timer().record("unload existing model")
     info, dynamic_args.storage_dtype = parameters["checkpoint_info"], parameters["unet_storage_dtype"]
     model = forge_loader(info.filename, additional_state_dicts=parameters["additional_modules"])

@@ -1,3 +1,5 @@
+from modules.vram import *  # noqa: F403
+
 current_loaded_models = []
 
 

@@ -1,4 +1,4 @@
-from modules import readers
+from modules import gguf, readers  # noqa: F401
 
 
 def load_torch_file(ckpt, *, return_metadata=False):

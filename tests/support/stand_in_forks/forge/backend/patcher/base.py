@@ -1,12 +1,13 @@
 import copy
 
 from backend.patcher.lora import LoraLoader
+from modules import devices
 
 
 class ModelPatcher:
     def __init__(self, model):
         self.model, self.lora_patches, self.lora_loader = model, {}, LoraLoader(model)
-        self.current_device = None
+        self.current_device, self.load_device, self.offload_device = None, devices.device, devices.cpu
 
     def with_lora(self, key, strength):
         clone = copy.copy(self)

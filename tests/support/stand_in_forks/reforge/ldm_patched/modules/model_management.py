@@ -1,4 +1,5 @@
 import torch
+from modules.vram import *  # noqa: F403
 
 current_loaded_models = []
 

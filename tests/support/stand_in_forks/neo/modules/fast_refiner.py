@@ -1,0 +1,16 @@
+import torch
+from modules import gguf, layers, sd_models, sd_samplers_common
+
+
+@torch.inference_mode()
+def load_over(filename):
+    from backend.state_dict import load_state_dict
+    from backend.utils import load_torch_file
+
+    patcher = sd_models.model_data.sd_model.forge_objects.unet
+    patcher.unpatch_model(patcher.offload_device)
+    sd = layers.take(load_torch_file(filename), layers.UNET)
+    sd_samplers_common.ORIGINAL_CHECKPOINT = sd_models.model_data.sd_model.sd_checkpoint_info.filename
+    load_state_dict(patcher.model.diffusion_model, sd)
+    patcher.model.gguf_baked = False
+    gguf.bake(patcher.model)
