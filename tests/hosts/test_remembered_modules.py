@@ -12,7 +12,7 @@ import torch
 from fastapi.testclient import TestClient
 from safetensors.torch import save_file
 from support import forks
-from support.files import noise, write, write_shards
+from support.files import noise, write, write_gguf, write_shards
 from support.forks import checkpoint, part
 from support.standalone import standalone
 from support.waiting import wait_until
@@ -150,6 +150,20 @@ def test_a_module_is_listed_with_its_role_family_and_quantisation(models):
         (shown,) = row(manager, A).modules
         assert (shown.role, shown.architecture) == ("text encoder", "Qwen 3 4B")
         assert shown.precision.startswith("scaled fp8_e4m3fn")
+
+
+def test_gguf_files_are_pinned_and_loaded_from_ram(models):
+    for path in (models / "d.gguf", module(models, "t5.gguf")):
+        write_gguf(path, {"weight": (8, (100, 32), bytes(range(34)) * 100)})
+    with restarted(models) as manager:
+        manager.remember_modules("d.gguf", [module(models, "t5.gguf")])
+        manager.pin("d.gguf")
+        assert in_ram(manager) == {"d.gguf", "t5.gguf"}
+        shown = row(manager, "d.gguf")
+        assert (shown.state, shown.warning, shown.conversion) == ("warm", None, None)
+        assert shown.precision == shown.modules[0].precision == "GGUF Q8_0"
+        manager.host.switch("d.gguf")
+        assert manager.service.log.reports[0].source == "ram"
 
 
 def test_the_modules_follow_a_renamed_checkpoint(models):

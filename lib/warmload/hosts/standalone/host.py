@@ -45,7 +45,7 @@ class StandaloneHost(Host):
         return [self.folder]
 
     def accepts(self, file_name: str) -> bool:
-        return file_name.lower().endswith(".safetensors")
+        return file_name.lower().endswith((".safetensors", ".gguf"))
 
     def active_path(self) -> Path | None:
         return self.folder / self.active if self.active else None
