@@ -133,16 +133,15 @@ def test_a_refiner_twice_in_a_row(stock, warm, with_refiner, fast, pytestconfig)
         pytest.skip("only Neo has refiner_fast_sd")
     a, b = with_refiner["checkpoints"]
     options = {"refiner_fast_sd": fast, "refiner_use_steps": True} if has_setting else {}
-    plain = step(with_refiner, a, options=options, steps=2)
+    plain = step(with_refiner, a, options=options, steps=2, scheduler="Simple")  # Others end in a tiny step.
     refined = Step(plain.options, plain.request | {"refiner_checkpoint": b, "refiner_switch_at": 0.5})
-    steps = [plain, refined, refined, plain]
+    steps = [step(with_refiner, b), plain, refined, refined, plain]  # The infotext has a known hash of the refiner.
     expected = stock.pictures(steps)
-    assert expected[1].pixels != expected[0].pixels, "The refiner must get a step."
+    assert expected[2].pixels != expected[1].pixels, "The refiner must get a step."
     pictures, loads = play(warm(), steps)
     assert pictures == expected
-    switches = outcomes([load for caused in loads[1:] for load in caused])
-    assert [name for name, *_ in switches] == [b, a, b, a]
-    assert switches[1:] == [(name, "ram", [], None) for name in (a, b, a)]
+    switches = outcomes([load for caused in loads[2:] for load in caused])
+    assert switches == [(name, "ram", [], None) for name in (b, a, b, a)]
 
 
 def assert_refused(host, good, bad, name):
