@@ -128,9 +128,10 @@ def test_a_tour_keeps_the_modules_that_stay_selected(stock, warm, pytestconfig):
 @pytest.mark.parametrize("fast", [False, True], ids=["reloaded", "refiner_fast_sd"])
 def test_a_refiner_twice_in_a_row(stock, warm, with_refiner, fast, pytestconfig):
     url = pytestconfig.getoption("--warmload") or pytestconfig.getoption("--stock") or pytest.skip("needs a web UI")
-    has_setting = "refiner_fast_sd" in WebUi(url).get("/sdapi/v1/options")
-    if fast and not has_setting:
-        pytest.skip("only Neo has refiner_fast_sd")
+    settings = WebUi(url).get("/sdapi/v1/options")
+    has_setting = "refiner_fast_sd" in settings
+    if fast and not (has_setting and settings.get("show_refiner")):  # That script puts the first checkpoint back.
+        pytest.skip("needs a Neo that was started with the setting show_refiner on")
     a, b = with_refiner["checkpoints"]
     options = {"refiner_fast_sd": fast, "refiner_use_steps": True} if has_setting else {}
     plain = step(with_refiner, a, options=options, steps=2, scheduler="Simple")  # Others end in a tiny step.
