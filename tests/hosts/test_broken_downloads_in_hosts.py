@@ -47,8 +47,7 @@ def test_it_never_draws_is_read_once_and_is_shown_in_the_table(kind, folder, rea
 def test_a_file_too_large_for_ram_is_checked_by_its_hash(kind, folder, monkeypatch):
     with forks.start(kind, folder) as host:
         host.set(warmload_ram_budget="0")
-        for module in ("warmload.hosts.forks.build", "warmload.loader.load"):
-            monkeypatch.setattr(f"{module}.measure_memory", lambda *untouched: SystemMemory(16 * 10**9, 0))
+        monkeypatch.setattr("warmload.loader.load.measure_memory", lambda *untouched: SystemMemory(16 * 10**9, 0))
         assert CAUSE in str(switch(host, B))
         assert CAUSE in str(draw(host))
 

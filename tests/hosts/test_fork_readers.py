@@ -14,7 +14,6 @@ from support.forks import checkpoint, start
 
 from warmload import CheckpointError
 from warmload.loader.load import Load
-from warmload.system.memory import SystemMemory
 
 each_fork = pytest.mark.parametrize("kind", ["forge", "neo", "reforge"])
 NO_COMMIT = OSError("The paging file is too small for this operation to complete. (os error 1455)")
@@ -149,8 +148,8 @@ def test_a_build_through_the_hosts_reader_is_tried_again_after_lack_of_memory(ki
     write(tmp_path / "a.safetensors", checkpoint(1))
     with start(kind, tmp_path) as host:
         usual = host.readers.read
-        host.set(warmload_ram_budget="0")
-        monkeypatch.setattr(host.module("warmload.hosts.forks.build"), "measure_memory", lambda: SystemMemory(1, 1))
+        loader = host.module("backend.loader")
+        reader, loader.load_torch_file = loader.load_torch_file, lambda *args, **kwargs: reader(*args, **kwargs)
         monkeypatch.setattr(host.readers, "read", fail_once)
         assert host.builds_to("a.safetensors")
         assert host.readers.files_read == ["a.safetensors"]

@@ -73,10 +73,9 @@ def _share(seconds: float, report: LoadReport) -> str:
 
 
 def _wait_for_disk(report: LoadReport) -> tuple[float, int]:
-    """Where copying was the slower of the two, the disk was idle for part of the phase."""
-    evidence, nbytes = report.evidence, report.bytes_of(READ)
-    busy = evidence.read_seconds * min(1, nbytes / max(1, evidence.read_bytes))  # The rest was read beforehand.
-    return min(report.seconds_of(READ), busy), nbytes
+    """Where copying was the slower of the two, the disk was idle for part of the phase. Its first part is the read."""
+    phases = [phase for phase in report.phases if phase.kind == READ]
+    return sum((phase.parts or [phase])[0].seconds for phase in phases), report.bytes_of(READ)
 
 
 def _reading(report: LoadReport) -> Iterator[Verdict]:
