@@ -1,6 +1,8 @@
 """The library's two entry points."""
 
+from collections import deque
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from .hub.locate import locate
 from .loader.load import Load
 from .loader.retry import retrying_with_room
 from .loader.staging import Staging
+from .store.forecast import REMEMBERED_LOADS, likely_order
 from .store.ram import RamStore
 from .system.identity import PathLike
 from .timing.recorder import Recorder
@@ -27,6 +30,11 @@ class WarmCache(RamStore):
 
     def __init__(self, budget_bytes: int) -> None:
         super().__init__(budget_bytes)
+        self._history: deque[Path] = deque(maxlen=REMEMBERED_LOADS)
+
+    def note_load(self, path: Path) -> None:
+        self._history.append(path)
+        self.expect([each] for each in likely_order(list(self._history), may_repeat=True))
 
 
 def load_file(
@@ -73,6 +81,9 @@ def load_into(
     file = locate(path)
     recorder = Recorder(file.path.name)
     target = None if device is None else torch.empty(0, device=device).device  # "cuda" gains its index.
+
+    if cache is not None:
+        cache.note_load(file.path)
 
     def attempt() -> tuple[str, ...]:
         return _fill_module(module, Load(file, recorder, cache, staging=staging), target, precision)

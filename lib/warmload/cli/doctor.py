@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
     disk = measure_disk(model) if model else None
     uploads = _test_device(device)
     facts = machine_facts() | {
-        "Automatic RAM budget now": format_bytes(cache_budget(measure_memory(), 0, 0)),
+        "Automatic RAM budget now": format_bytes(cache_budget(measure_memory())),
         "Disk": str(disk or "Not tested, since no model was found. Name their folder with --models."),
         "Upload": _describe_uploads(uploads),
     }

@@ -11,6 +11,7 @@ from ..common.console import logger
 from ..common.state import STATE_FOLDER
 from ..manager.catalog.samples import write_samples
 from ..manager.staging_options import DEFAULT_LIMIT_GB, parse_staging
+from ..store.budget import AUTOMATIC, parse_budget
 from .options import (
     CommandError,
     add_device_argument,
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--models", type=Path, metavar="DIR", help="default: small generated samples")
     parser.add_argument("--port", type=int, default=7865, metavar="N", help="default: 7865; 0 takes a free one")
     parser.add_argument("--state", type=Path, metavar="DIR", help="for pins and history (default: in your profile)")
+    parser.add_argument("--budget", default=AUTOMATIC, metavar="GB", help="RAM for warm models (default: %(default)s)")
     parser.add_argument("--staging", metavar="DIR", help="a fast folder for copies of models on slow drives")
     parser.add_argument("--staging-limit", default=DEFAULT_LIMIT_GB, metavar="GB", help="default: %(default)s")
     add_device_argument(parser)
@@ -36,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     folder, state = models_folder(options.models), options.state
     try:
+        budget = parse_budget(options.budget)
         staging = parse_staging(options.staging, options.staging_limit, [folder.absolute()] if folder else [])
     except ValueError as error:
         raise CommandError(str(error)) from error
@@ -56,6 +59,7 @@ def run(options: argparse.Namespace) -> None:
         from ..hosts.standalone.web import make_app, serve
 
         host = StandaloneHost(folder, device, options.dtype, state or state_folder_for(folder))
+        host.service.store.chosen_budget_bytes = budget
         host.service.stage_in(*staging)
         host.manager.start()
         stack.callback(host.manager.stop)

@@ -1,29 +1,30 @@
 """One file's load: it takes stock of the RAM cache and the staged copy, makes a plan, runs it and records it."""
 
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 
 from torch import Tensor
 
-from ..common.errors import CheckpointError, changed_while_reading
-from ..common.units import format_bytes
+from ..common.errors import CheckpointError, changed_while_reading, explaining_os_errors
+from ..common.units import MIB, format_bytes
 from ..formats.contents import EMA_PREFIX
 from ..formats.integrity import require_no_known_damage
 from ..formats.weight_file import PICKLE, SAFETENSORS, Format, WeightFile
-from ..store.entry import Entry
-from ..store.eviction import Claim
 from ..store.layout import Dtypes, as_stored
 from ..store.ram import Lease, RamStore
 from ..store.staged.copy import Copy
 from ..system.identity import FileIdentity
 from ..system.memory import measure_memory
-from ..system.stalls import StalledError
+from ..system.stalls import StalledError, if_responsive
 from ..timing.recorder import Recorder
 from ..transfer.devices import known_upload_methods, make_writer
+from ..transfer.pacing import MANY, is_fast_to_read
+from ..transfer.page_locks import locking_meanwhile
 from ..transfer.spans import header_for
 from ..transfer.transfer import Destinations, Transfer
+from .afterwards import Afterwards
 from .hashing import HashJob
 from .plan import Inventory, LoadPlan, Origin, plan_load, plan_page_cache_read
 from .recording import record_failure, record_step, surplus_bytes
@@ -33,6 +34,8 @@ from .staging import Staging
 from .unpacked import Unpacked, Unpacker, unpickle
 
 _NEARLY_ALL = 0.99  # Files of one architecture differ in small tensors, such as the noise schedule.
+_SMALL_BYTES = 64 * MIB  # Keeping such a file at once takes no time to speak of.
+_NO_LEASE = Lease()
 
 
 class Load:
@@ -52,9 +55,12 @@ class Load:
         unpacker: Unpacker | None = None,
         staging: Staging | None = None,
         file_format: Format = SAFETENSORS,
+        afterwards: Afterwards | None = None,
     ) -> None:
         self.hash_job: HashJob | None = None  # It gets the bytes of the first pass over the original.
-        self.claim = Claim.ORDINARY
+        self.is_gentle = False  # For a read beside the sampler.
+        self.may_fill_page_cache = True
+        self._afterwards = afterwards
         self._identity = identity
         self._recorder = recorder
         self._store = store
@@ -63,7 +69,6 @@ class Load:
         self._unpacked = Unpacked()
         self._has_fed_hash = False
         self._has_peeked = False
-        self._has_filled = False
         self._has_staged = False
         self._takes_passes = False
         known = store.find(identity) if store else None
@@ -76,14 +81,14 @@ class Load:
         return self.file.format.is_streamed or self._unpacker is not None
 
     def is_warm(self, names: Collection[str]) -> bool:
-        """Whether the RAM cache has these tensors as they are stored. If so, they now count as recently used."""
-        with self._lease(as_stored(self.header, names)) as lease:
-            return lease.is_hit
+        """Whether the RAM cache has these tensors as they are stored."""
+        return self._store is not None and self._store.has(self._identity, as_stored(self.header, names))
 
-    def fill(self, destinations: Destinations, keep: Collection[str] = ()) -> None:
+    def fill(self, destinations: Destinations, keep: Collection[str] = (), *, are_new: bool = False) -> None:
         """Overwrites the destinations. After an error, some hold old values and some new.
 
         The RAM cache also gets the tensors named in `keep`, as they are stored, for loads that need others.
+        It makes room for destinations in RAM that `are_new`, and so have yet to take it.
         """
         recorder, transfer = self._recorder, self._prepare(destinations)
         needed = {
@@ -91,11 +96,9 @@ class Load:
             for name, destination in destinations.items()
         }
         wanted = {**needed, **as_stored(self.header, keep)} if self._store and keep else needed
-        with self._lease(needed, wanted) as lease, lease.locking_pages(transfer.gpu):
+        new_bytes = sum(t.numel() * t.dtype.itemsize for t in transfer.tensors if are_new and t.is_cpu)
+        with self._lease_for_fill(needed, wanted, new_bytes) as lease, self._locking_pages(lease, transfer):
             self._serve(needed, wanted, transfer, lease)
-        if self._store is not None and not self._has_filled:
-            self._store.note_use(self._identity)
-        self._has_filled = True
         if transfer.was_moved:
             raise CheckpointError(
                 f"The model was moved while {self.file.name} was being written into it. Load it again."
@@ -110,7 +113,12 @@ class Load:
     def prepare_passes(self, names: Collection[str]) -> None:
         """Before fills that each take a part. A hash needs the bytes in order, so they are read ahead for it."""
         is_first, self._takes_passes = not self._takes_passes, True
-        if is_first and self._needs_hash and self.header.is_in_file:
+        if is_first and self._needs_hash:
+            self.gather(names)
+
+    def gather(self, names: Collection[str]) -> None:
+        """Reads tensors in order before they are taken out of it, where the drive would have to seek."""
+        if self.header.is_in_file and not self.is_warm(names) and not self._keeps_later:
             self.prefetch(names)
 
     def prefetch(self, names: Collection[str], usual: Dtypes | None = None) -> None:
@@ -125,9 +133,11 @@ class Load:
                 self.read_into_page_cache()
             return
         wanted = as_stored(self.header, names) if usual is None else self._likely_wanted(names, usual)
-        with self._lease(wanted, wanted) as lease:
-            if not lease.is_hit:
-                room = measure_memory(lease.entry.untouched_bytes if lease.entry else 0).available
+        with self._lease({}, wanted) as lease:
+            if not lease.is_hit and (lease.room or self.may_fill_page_cache):
+                self._recorder.reads_fast_storage = self._is_on_fast_storage
+                untouched = lease.entry.untouched_bytes if lease.entry else 0
+                room = measure_memory(untouched).available - untouched if self.may_fill_page_cache else 0
                 self._serve({}, wanted, Transfer({}, make_writer), lease, page_cache_bytes=room)
 
     def read_into_page_cache(self, *, even_if_too_large: bool = False) -> bool:
@@ -143,7 +153,7 @@ class Load:
         needed = as_stored(self.header, names)
         with self._lease(needed) as lease:
             inventory, transfer = Inventory(cached=lease.cached), Transfer(tensors, make_writer)
-            self._run_with_fallback(needed, needed, inventory, transfer, lease.entry, Recorder(""))
+            self._run_with_fallback(needed, needed, inventory, transfer, lease, Recorder(""))
         return tensors
 
     def unpack(self, names: Collection[str]) -> dict[str, Tensor]:
@@ -169,6 +179,21 @@ class Load:
     def _needs_hash(self) -> bool:
         return self.hash_job is not None and not self._has_fed_hash
 
+    @cached_property
+    def _is_on_fast_storage(self) -> bool:
+        file = self._copy.file if self._copy else self._identity
+        if self._afterwards is None or not self.header.is_in_file or file.size < _SMALL_BYTES:
+            return False
+        with suppress(CheckpointError), explaining_os_errors(file.path):  # The read itself will say what is wrong.
+            return bool(if_responsive(lambda: is_fast_to_read(file)))
+        return False
+
+    @property
+    def _keeps_later(self) -> bool:
+        """Fresh memory is slower than fast storage, so filling the cache would hold up the load. So would the hash."""
+        may_read_later = self._afterwards is not None and self._afterwards.may_read
+        return may_read_later and not self._unpacked.tensors and self._is_on_fast_storage
+
     def _open(self, file_format: Format) -> WeightFile:
         require_no_known_damage(self._identity)
         if self._copy is not None and not self._copy.source_header.trailing_bytes:  # Those need a look at the original.
@@ -188,7 +213,35 @@ class Load:
             self._unpacked = unpacked
 
     def _lease(self, needed: Dtypes, wanted: Dtypes | None = None) -> AbstractContextManager[Lease]:
-        return self._store.lease(self.file, needed, wanted, self.claim) if self._store else nullcontext(Lease())
+        return self._store.lease(self.file, needed, wanted) if self._store else nullcontext(_NO_LEASE)
+
+    @contextmanager
+    def _lease_for_fill(self, needed: Dtypes, wanted: Dtypes, new_bytes: int) -> Iterator[Lease]:
+        if self._store is None:
+            yield _NO_LEASE
+        elif self._store.has(self._identity, needed) or self._keeps_later:
+            with self._lease(needed) as lease:
+                if new_bytes:  # Only now, so that the load still has all that was cached.
+                    self._store.refresh_budget(new_bytes)
+                if self._afterwards is not None and not lease.is_hit:
+                    self._afterwards.unfilled.add(self._identity.path)
+                yield lease
+        else:
+            self._store.refresh_budget(new_bytes)
+            with self._lease(needed, wanted) as lease:
+                yield lease
+
+    def _locking_pages(self, lease: Lease, transfer: Transfer) -> AbstractContextManager[None]:
+        """So that the GPU reads the blocks where they lie. It is free beside a slow read."""
+        if transfer.gpu is None or self._store is None or not self._store.may_pin:
+            return nullcontext()
+        if self._afterwards is not None:
+            self._afterwards.locking.note_gpu(transfer.gpu.card)
+        if lease.entry is not None:
+            return locking_meanwhile(lease.entry.each_block(), transfer.gpu.card)
+        if self._afterwards is None and lease.snapshot is not None and not lease.snapshot.is_page_locked:
+            return locking_meanwhile(lease.snapshot.blocks, transfer.gpu.card)
+        return nullcontext()
 
     def _likely_wanted(self, names: Collection[str], usual: Dtypes) -> Dtypes:
         def is_of_this_model(dtypes: Dtypes) -> bool:
@@ -218,11 +271,11 @@ class Load:
         if lease.is_hit:
             recorder.source = "ram"
             if needed:
-                self._run_and_record(
-                    plan_load(self.header, needed, wanted, Inventory(lease.cached)), transfer, lease.entry
-                )
+                self._run_and_record(plan_load(self.header, needed, wanted, Inventory(lease.cached)), transfer, lease)
             return
-        self._note_shortfall(lease)
+        keeps_later = bool(needed) and self._keeps_later
+        if not keeps_later:
+            self._note_shortfall(lease)
         recorder.source, recorder.evidence.staging_is_on = "disk", self._staging is not None
         came_from_copy = self._unpacked.is_from_staged_copy
         inventory = Inventory(
@@ -231,9 +284,12 @@ class Load:
             page_cache_bytes=page_cache_bytes,
             may_stage=self._staging is not None and not (self._takes_passes and self._has_staged),
             unpacked_is_staged=came_from_copy,
-            needs_hash=self._needs_hash,
+            needs_hash=self._needs_hash and not keeps_later,
         )
-        origin = self._run_with_fallback(needed, wanted, inventory, transfer, lease.entry)[-1].origin
+        result = self._run_with_fallback(needed, wanted, inventory, transfer, lease)[-1]
+        origin = result.origin
+        if origin is Origin.FILE and lease.entry is not None:
+            self._leave_page_cache(lease.entry.layout)
         if not self._takes_passes:
             self.forget_unpacked()
         if origin is Origin.STAGED or (origin is Origin.UNPACKED and came_from_copy):
@@ -247,7 +303,7 @@ class Load:
         wanted: Dtypes,
         inventory: Inventory,
         transfer: Transfer,
-        entry: Entry | None = None,
+        lease: Lease = _NO_LEASE,
         recorder: Recorder | None = None,
     ) -> list[StepResult]:
         """If the staged copy fails, a second plan does without it, and overwrites what it has left."""
@@ -256,11 +312,11 @@ class Load:
         inventory = replace(inventory, unpacked=set(self._unpacked.tensors), staged=copy.dtypes if copy else {})
         plan = plan_load(self.header, needed, wanted, inventory)
         if plan.origin is not Origin.STAGED:
-            return self._run_and_record(plan, transfer, entry, recorder)
+            return self._run_and_record(plan, transfer, lease, recorder)
         assert self._staging is not None
         assert copy is not None
         try:
-            results = self._run_and_record(plan, transfer, entry, recorder)
+            results = self._run_and_record(plan, transfer, lease, recorder)
         except StalledError:
             self._copy = None
             self._recorder.note("The staging folder did not answer, so the original was used.")
@@ -269,12 +325,13 @@ class Load:
         else:
             self._staging.note_use(copy)
             return results
-        if entry is not None and inventory.to_cache:
-            entry.begin_filling()
-        return self._run_with_fallback(needed, wanted, inventory, transfer, entry, recorder)
+        if lease.entry is not None:
+            lease.entry.begin_filling()
+        rest = {name: dtype for name, dtype in needed.items() if name not in lease.cached}
+        return self._run_with_fallback(rest, wanted, inventory, transfer, lease, recorder)
 
     def _run_and_record(
-        self, plan: LoadPlan, transfer: Transfer, entry: Entry | None = None, recorder: Recorder | None = None
+        self, plan: LoadPlan, transfer: Transfer, lease: Lease = _NO_LEASE, recorder: Recorder | None = None
     ) -> list[StepResult]:
         recorder = recorder or self._recorder
         if plan.origin is Origin.UNPACKED:
@@ -291,11 +348,13 @@ class Load:
             resources = Resources(
                 file=self.file,
                 transfer=transfer,
-                entry=entry,
+                snapshot=lease.snapshot,
+                entry=lease.entry,
                 copy=self._copy if plan.origin is Origin.STAGED else None,
                 unpacked=self._unpacked.tensors,
                 hash_job=self.hash_job if plan.hashes else None,
                 stage_job=stage_job,
+                max_readers=1 if self.is_gentle and recorder.reads_fast_storage else MANY,
                 on_progress=recorder.advance,
                 before_each_read=recorder.before_each_read,
             )
@@ -307,7 +366,16 @@ class Load:
             except BaseException:
                 record_failure(recorder, plan, plan.steps[min(len(results), len(plan.steps) - 1)].origin)
                 raise
+        if self._afterwards is not None and plan.origin is Origin.FILE and not results[-1].was_direct:
+            self._afterwards.page_tier.note_read(self._identity, results[-1].reading.bytes)
         return results
+
+    def _leave_page_cache(self, kept: Collection[str]) -> None:
+        is_read_again = self._has_fed_hash and self.hash_job is not None and not self.hash_job.was_given_everything
+        if self._afterwards is not None and kept and not is_read_again and not self._has_staged:
+            used = (self.header.tensors[name] for name in self.file.used_names if name not in kept)
+            end = min((tensor.start for tensor in used if tensor.nbytes > MIB), default=self._identity.size)
+            self._afterwards.page_tier.release_if_short(self._identity, end)
 
     @contextmanager
     def _staging_meanwhile(self, plan: LoadPlan) -> Iterator[StageJob | None]:

@@ -4,29 +4,31 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from time import monotonic
 from typing import NamedTuple
 
 from ..common.console import logger
 from ..common.errors import CheckpointError, ReadStoppedError, is_out_of_memory
-from ..common.units import MIB, format_bytes, format_seconds
+from ..common.units import format_bytes, format_seconds
 from ..store.ram import RamStore
-from ..system.memory import measure_memory
+from ..system.priority import lower_thread_priority
 from ..timing.log import explain
 from ..timing.recorder import Recorder
 from ..timing.report import READ, READ_ORIGINAL, READ_STAGED, Evidence
 from .scheduler import DiskScheduler, Job, Priority
 
 _PROGRESS_SECONDS = 0.05
-_MEMORY_CHECK_SECONDS = 0.2
-_LEAST_AVAILABLE_BYTES = 512 * MIB
 _SECONDS_TO_STOP = 2  # A read that hangs on a lost mount must not hold up a load from another drive.
+_SECONDS_TO_STOP_UNASKED = 0.1
 _REMEMBERED_JOBS = 24
+_OUTDATED_BY_ANY_LOAD = (Priority.SELECTED, Priority.GUESS)
+_OUTDATED_BY_OWN_LOAD = (Priority.FORESEEN, Priority.REFILL)
 _BEGAN = {  # Each completes "Reading began ...".
     Priority.FORESEEN: "while an earlier image was sampled",
     Priority.SELECTED: "on selection",
     Priority.PRELOAD: "on Preload",
     Priority.PIN: "because it is pinned",
+    Priority.GUESS: "because it was likely to be next",
+    Priority.REFILL: "after its last load",
 }
 
 Read = Callable[[Recorder], None]
@@ -51,7 +53,6 @@ class PrefetchJob(Job):
         self.recorder = Recorder(name)
         self._owner = owner
         self._read = read
-        self._memory_checked_at = 0.0
 
     def run(self) -> None:
         while not self.is_cancelled:
@@ -76,10 +77,11 @@ class PrefetchJob(Job):
     def _before_each_read(self) -> None:
         with self.recorder.waiting.working():
             self.wait_for_turn()
-        if monotonic() - self._memory_checked_at >= _MEMORY_CHECK_SECONDS:
-            self._memory_checked_at = monotonic()
-            if measure_memory().available < _LEAST_AVAILABLE_BYTES:
-                raise MemoryError("reading ahead stopped before the system would swap")
+        if self.is_awaited and self.recorder.reads_fast_storage:  # The load is quicker straight into its model.
+            self.cancel()
+            raise ReadStoppedError
+        if self.priority.is_unasked:
+            lower_thread_priority()
 
 
 class Prefetcher:
@@ -139,6 +141,8 @@ class Prefetcher:
                 self._finished = dict([*self._finished.items(), (job.path, job)][-_REMEMBERED_JOBS:])
 
     def note_failure(self, job: PrefetchJob, error: Exception) -> None:
+        if job.priority.is_unasked:
+            return
         self.failures[job.path] = Failure(explain(error), is_out_of_memory(error))
         if not isinstance(error, CheckpointError) and not is_out_of_memory(error):
             logger.warning("%s could not be read ahead. %s", job.name, explain(error))
@@ -146,16 +150,18 @@ class Prefetcher:
     def _take_over(self, paths: Collection[Path], recorder: Recorder) -> dict[Path, int]:
         """Returns the bytes of each file that the load waited for. It reads those that are still queued by itself."""
         with self.scheduler.changing():
-            jobs = self.scheduler.jobs(PrefetchJob)
+            jobs = [job for job in self.scheduler.jobs(PrefetchJob) if job.path in paths or not job.is_cancelled]
             for job in jobs:
                 is_ours = job.path in paths
                 if is_ours and job.has_turn and not (job.is_cancelled or job.must_stop):
                     job.hurry()
-                elif job.priority is Priority.SELECTED or (is_ours and job.priority is Priority.FORESEEN):
+                elif job.priority in _OUTDATED_BY_ANY_LOAD or (is_ours and job.priority in _OUTDATED_BY_OWN_LOAD):
                     job.cancel()
                 elif job.has_turn:
                     job.must_stop = True
-        self.scheduler.wait_until(lambda: all(job.is_awaited or not job.has_turn for job in jobs), _SECONDS_TO_STOP)
+        matters = any(job.has_turn and (job.path in paths or not job.priority.is_unasked) for job in jobs)
+        seconds = _SECONDS_TO_STOP if matters else _SECONDS_TO_STOP_UNASKED
+        self.scheduler.wait_until(lambda: all(job.is_awaited or not job.has_turn for job in jobs), seconds)
         return {job.path: _wait_as_part_of_load(job, recorder) for job in jobs if job.is_awaited}
 
 

@@ -14,11 +14,12 @@ from ..common.errors import ReadStoppedError
 from ..common.units import MIB
 from ..formats.header import StoredTensor
 from ..formats.weight_file import WeightFile
-from ..store.entry import Entry
+from ..store.entry import Entry, Snapshot
 from ..store.staged.checksums import Checker
 from ..store.staged.copy import Copy
 from ..system.drives import Storage
 from ..timing.activity import Activity
+from ..transfer.pacing import MANY
 from ..transfer.sources import FileSource, TensorSource
 from ..transfer.spans import Span, plan_raw_spans, plan_spans
 from ..transfer.stream import Stream, Tap
@@ -36,11 +37,13 @@ class Resources:
 
     file: WeightFile
     transfer: Transfer  # Into the model.
-    entry: Entry | None = None
+    snapshot: Snapshot | None = None
+    entry: Entry | None = None  # To fill.
     copy: Copy | None = None
     unpacked: Mapping[str, Tensor] = field(default_factory=dict)
     hash_job: HashJob | None = None
     stage_job: StageJob | None = None
+    max_readers: int = MANY
     on_progress: Callable[[int, int], None] = lambda done, total: None
     before_each_read: Callable[[], None] = lambda: None
 
@@ -54,6 +57,7 @@ class StepResult:
     overlapping: Sequence[Activity] = ()  # All that ran beside a read from a drive.
     storage: Storage | None = None  # As the read found it to behave.
     was_in_page_cache: bool = False
+    was_direct: bool = False
 
 
 def run(plan: LoadPlan, resources: Resources) -> Iterator[StepResult]:
@@ -63,13 +67,14 @@ def run(plan: LoadPlan, resources: Resources) -> Iterator[StepResult]:
 
 
 def _copy_from_ram(plan: LoadPlan, step: Step, resources: Resources) -> StepResult:
-    entry, transfer = resources.entry, resources.transfer
-    assert entry is not None
-    if transfer.only_uploads and entry.is_page_locked:  # The GPU reads it. More threads would contend for Python.
-        stream = Stream(entry, entry.spans(step.names, must_fit_buffers=False), transfer, max_readers=1)
-    else:
-        stream = Stream(entry, entry.spans(step.names, must_fit_buffers=transfer.gpu is not None), transfer)
-    stream.run(resources.on_progress, resources.before_each_read)
+    snapshot, transfer = resources.snapshot, resources.transfer
+    assert snapshot is not None
+    is_read_by_gpu = transfer.only_uploads and snapshot.is_page_locked  # More threads would contend for Python.
+    has_gpu = transfer.gpu is not None  # It may still be reading a block that has been handed to it.
+    spans = snapshot.spans(must_fit_buffers=has_gpu and not is_read_by_gpu, lets_go=not has_gpu)
+    with closing(snapshot):
+        stream = Stream(snapshot, spans, transfer, max_readers=1 if is_read_by_gpu else MANY)
+        stream.run(resources.on_progress, resources.before_each_read)
     return StepResult(step.origin, stream.reading)
 
 
@@ -91,7 +96,7 @@ def _read_staged(plan: LoadPlan, step: Step, resources: Resources) -> StepResult
     # The check comes first, so that the cache never has the whole of a damaged tensor.
     taps: dict[str, Tap] = {"Check the copy": Checker(stored, copy.sums), **_keeping(plan, resources)}
     with _reading(FileSource(copy.file, _end_of(spans))) as source:
-        stream = Stream(source, spans, resources.transfer, taps)
+        stream = Stream(source, spans, resources.transfer, taps, resources.max_readers)
         stream.run(resources.on_progress, resources.before_each_read)
     source.require_no_holes()  # An earlier version copied them from the original.
     return _result_of_read(step, stream, source, stream.taps)
@@ -107,7 +112,7 @@ def _read_original(plan: LoadPlan, step: Step, resources: Resources) -> StepResu
         taps["Hash"] = hash_job.offer
         hash_job.expect(spans)
     with _reading(FileSource(file.identity, _end_of(spans), allow_direct=not plan.fills_page_cache)) as source:
-        stream = Stream(source, spans, resources.transfer, taps)
+        stream = Stream(source, spans, resources.transfer, taps, resources.max_readers)
         if stage_job is not None:
             stage_job.expect(spans, stream.reading)
         stream.run(resources.on_progress, resources.before_each_read)
@@ -162,4 +167,4 @@ def _result_of_read(step: Step, stream: Stream, source: FileSource, taps: Iterab
     reading, writing = stream.reading, [] if stream.transfer.is_empty else [stream.writing]
     speed = reading.bytes / reading.seconds if reading.seconds else 0
     storage = source.storage.as_measured(speed, gains_from_overlap=source.gains_from_overlap)
-    return StepResult(step.origin, reading, [reading, *writing, *taps], storage, source.is_in_ram)
+    return StepResult(step.origin, reading, [reading, *writing, *taps], storage, source.is_in_ram, source.is_direct)

@@ -26,8 +26,15 @@ class Priority(IntEnum):
     PRELOAD = auto()
     PIN = auto()
     HASH = auto()
+    GUESS = auto()  # The likeliest next model.
+    REFILL = auto()  # A file that a load from fast storage has not kept.
     STAGE = auto()
     CONVERT = auto()
+
+    @property
+    def is_unasked(self) -> bool:
+        """Nobody will miss such a read, so it must cost nothing and fail quietly."""
+        return self in (Priority.GUESS, Priority.REFILL)
 
 
 class Job(ABC):

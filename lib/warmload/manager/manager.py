@@ -13,9 +13,11 @@ from ..transfer.devices import known_upload_methods
 from .catalog.catalog import Catalog, Model
 from .catalog.folder import largest_file
 from .errors import RefusedError, UnknownNameError
+from .guessing import Guessing
 from .host import Host
 from .modules import Modules
 from .optimiser import Optimiser
+from .outlook import Outlook
 from .pins import Pins
 from .residency import Residency
 from .rows import NEEDS_ONE_FILE, Row, rows_of
@@ -37,20 +39,23 @@ class Manager:
         self.disk_speeds: dict[Path, DiskSpeed] = {}
         self._history = History(state_folder)
         self.catalog = Catalog(host.folders(), host.accepts, state_folder, service.is_loading, host.is_working)
-        self._warming = Warming(service, host, self.catalog, self.pins, self.modules)
-        self._upkeep = Upkeep(service, host, self.catalog, self._warming)
+        self.outlook = Outlook(service, host, self.catalog, self.modules)
+        self._warming = Warming(service, host, self.catalog, self.pins, self.modules, self.outlook)
+        guessing = Guessing(service, host, self.catalog, self.outlook, self._warming)
+        self._upkeep = Upkeep(service, host, self.catalog, self._warming, guessing)
         self.optimiser = Optimiser(service, host)
-        self.prefetch = self._warming.prefetch
+        self.read_for_job = self._warming.read_for_job
         self.read_selection = self._warming.read_selection
         self.remember_modules = self._warming.remember
         self._one_action_at_a_time = threading.Lock()
         self._one_disk_test = threading.Lock()
         service.log.keep_in(self._history)
         self._damage_file = KNOWN_DAMAGE.keep_in(state_folder)
+        service.on_load = self.outlook.note_load
         service.scheduler.host_may_read = host.may_be_reading
 
     def start(self) -> None:
-        """Returns at once. The folders are read, and the pinned models warmed, in the background."""
+        """Returns at once. The folders are read, and the pinned and likely models warmed, in the background."""
         self.service.store.refresh_budget()
         self._upkeep.start()
 

@@ -58,6 +58,8 @@ class Row:
     modules: list[ModuleRow]
     total_size: int  # With its modules.
     evictable_bytes: int  # Of `ram_bytes`. The rest is in modules that other models need.
+    page_cache_bytes: int  # Of its files that were read lately, and are not warm.
+    page_cache_is_measured: bool  # Otherwise that is an estimate.
 
 
 def rows_of(models: Iterable[Model], service: Service, host: Host, warming: Warming) -> list[Row]:
@@ -67,6 +69,7 @@ def rows_of(models: Iterable[Model], service: Service, host: Host, warming: Warm
     staging = service.staging
     copies, being_staged = (staging.versions, staging.being_written) if staging else ({}, [])
     loads = {report.checkpoint: report for report in reversed(service.log.reports)}
+    presence = {(file.path, file.version): each for file, each in service.afterwards.page_tier.presence().items()}
 
     def module_row(module: Module, state: FileState) -> ModuleRow:
         is_staged = copies.get(module.path) == module.file.version
@@ -90,6 +93,12 @@ def rows_of(models: Iterable[Model], service: Service, host: Host, warming: Warm
         in_ram = [file for file in files if file.ram_bytes]
         shared = warming.needed_by_others(model, users) if in_ram else set()
         staged = copies.get(model.path) == found.version
+        versions = [found.version, *(module.file.version for module in modules)]
+        second_tier = [
+            presence[file.path, version]
+            for file, version in zip(files, versions, strict=True)
+            if presence and not file.is_warm and (file.path, version) in presence
+        ]
         is_recent = load is not None and load.started_at * 1e9 > found.modified_ns
         failure = prefetcher.failures.get(model.path)
         error = failure.text if failure else load.error if load and is_recent else None
@@ -115,6 +124,8 @@ def rows_of(models: Iterable[Model], service: Service, host: Host, warming: Warm
             modules=list(map(module_row, modules, files[1:])),
             total_size=found.size + sum(module.file.size for module in modules),
             evictable_bytes=sum(file.ram_bytes for file in in_ram if file.path not in shared),
+            page_cache_bytes=sum(each.nbytes for each in second_tier),
+            page_cache_is_measured=all(each.is_measured for each in second_tier),
         )
 
     return list(map(row, models))

@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..formats.weight_file import format_for
+from ..loader.afterwards import Afterwards
 from ..loader.load import Load
 from ..loader.prefetch import Prefetcher
 from ..loader.scheduler import DiskScheduler
 from ..loader.staging import Staging
 from ..loader.unpacked import Unpacker
 from ..store.layout import Dtypes
+from ..store.locking import Locking
 from ..store.ram import RamStore
 from ..system.identity import FileIdentity
 from ..timing.log import LoadLog
@@ -22,26 +24,31 @@ class Service:
 
     def __init__(self) -> None:
         self.store = RamStore()
+        self.locking = Locking(self.store)
+        self.afterwards = Afterwards(self.locking)
         self.log = LoadLog()
         self.scheduler = DiskScheduler()
         self.prefetcher = Prefetcher(self.scheduler, self.store)
         self.staging: Staging | None = None
         self.usual_dtypes: Dtypes = {}  # Of the last model, in a host whose precision does not follow the file's.
         self.held_files: frozenset[FileIdentity] = frozenset()  # Modules that the next switch keeps, and need not read.
+        self.on_load: Callable[[str, Sequence[Path]], None] = lambda name, paths: None  # Without paths at its end.
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether it makes reads that the user did not ask for."""
+        return self.store.is_enabled and self.afterwards.may_read
 
     def is_loading(self) -> bool:
         return self.log.running is not None
 
     def open(self, identity: FileIdentity, recorder: Recorder, unpacker: Unpacker | None = None) -> Load:
-        return Load(identity, recorder, self.store, unpacker, self.staging, format_for(identity.path))
+        return Load(identity, recorder, self.store, unpacker, self.staging, format_for(identity.path), self.afterwards)
 
-    def keep_together(self, paths: Sequence[Path]) -> None:
-        """Keeps one model's files from pushing each other out of the cache. `loading` does it for those it is given.
-
-        A module that the running model holds gets no such shelter, since the switch will not read it.
-        """
-        held = {file.path for file in self.held_files}
-        self.store.keep_together(paths, frozenset(paths) - held)
+    def note_files(self, name: str, paths: Sequence[Path]) -> None:
+        """Those of the load under way. A module that the running model holds will not be read, and gets no shelter."""
+        self.store.loading = frozenset(paths) - {file.path for file in self.held_files}
+        self.on_load(name, paths)
 
     def stage_in(self, folder: Path | None, limit_bytes: int = 0, host_name: str = "") -> None:
         """None ends staging. The copies stay where they are."""
@@ -58,8 +65,11 @@ class Service:
     @contextmanager
     def loading(self, name: str, paths: Sequence[Path], *listeners: Callable[[Progress], None]) -> Iterator[Recorder]:
         """Around each load. The checkpoint is the first of its files."""
-        with self.log.recording(name) as recorder:
-            recorder.progress_listeners += listeners
-            self.keep_together(paths)
-            with self.prefetcher.handing_over(paths, recorder):
-                yield recorder
+        try:
+            with self.log.recording(name) as recorder:
+                recorder.progress_listeners += listeners
+                self.note_files(name, paths)
+                with self.prefetcher.handing_over(paths, recorder):
+                    yield recorder
+        finally:
+            self.note_files(name, ())

@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 from ..common.console import logger
 from ..common.errors import CheckpointError
@@ -10,40 +11,48 @@ from ..formats.shards import find_model
 from ..system.stalls import if_responsive
 from ..timing.log import explain
 from .catalog.catalog import Catalog, Model
+from .guessing import Guessing
 from .host import Host
+from .pressure import watch_memory
 from .service import Service
 from .warming import Warming
 
 _TICK_SECONDS = 0.3
 _PIN_RETRY_SECONDS = 20
-_STAGING_SECONDS = 3  # Another process may have added or removed a copy.
+_STAGING_SECONDS = 3  # Another process may have added or removed a copy, or freed RAM.
 
 
 class Upkeep:
-    """The thread that passes changes in the catalog on to the host, the pins and the cache."""
+    """The thread that passes changes on to the host, the pins and the cache, and the one that watches the memory."""
 
-    def __init__(self, service: Service, host: Host, catalog: Catalog, warming: Warming) -> None:
+    def __init__(self, service: Service, host: Host, catalog: Catalog, warming: Warming, guessing: Guessing) -> None:
         self._service = service
         self._host = host
         self._catalog = catalog
         self._warming = warming
+        self._guessing = guessing
         self._stopped = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
-        if self._thread is None:
+        if not self._threads:
             self._stopped = threading.Event()
             self._catalog.start()
-            self._thread = threading.Thread(
-                target=self._run, args=(self._stopped,), name="warmload-upkeep", daemon=True
-            )
-            self._thread.start()
+            self._threads = [
+                threading.Thread(target=partial(self._run, self._stopped), name="warmload-upkeep", daemon=True),
+                threading.Thread(
+                    target=partial(watch_memory, self._service, self._stopped), name="warmload-memory", daemon=True
+                ),
+            ]
+            for thread in self._threads:
+                thread.start()
 
     def stop(self) -> None:
-        thread, self._thread = self._thread, None
-        if thread is not None:
+        threads, self._threads = self._threads, []
+        if threads:
             self._stopped.set()
             self._catalog.stop()
+        for thread in threads:
             thread.join(2)
 
     def _run(self, stopped: threading.Event) -> None:
@@ -62,12 +71,23 @@ class Upkeep:
                     modules_seen, pins_due_at = modules, 0.0
                 if time.monotonic() >= pins_due_at and self._warming.warm_pins():
                     pins_due_at = time.monotonic() + _PIN_RETRY_SECONDS
-                if time.monotonic() >= staging_due_at and (staging := self._service.staging) is not None:
-                    staging.refresh()
+                self._guessing.tick()
+                if time.monotonic() >= staging_due_at:
+                    self._look_around()
                     staging_due_at = time.monotonic() + _STAGING_SECONDS
+                self._service.locking.lock_until(lambda: self._is_busy() or stopped.is_set())
             except Exception as error:
                 logger.warning("The list of models could not be brought up to date. %s", explain(error))
                 stopped.wait(_PIN_RETRY_SECONDS)
+
+    def _is_busy(self) -> bool:
+        return self._service.is_loading() or self._host.is_working()
+
+    def _look_around(self) -> None:
+        if not self._is_busy():
+            self._service.store.refresh_budget()
+        if (staging := self._service.staging) is not None:
+            staging.refresh()
 
     def _notice_changes(self, before: dict[str, Model], after: dict[str, Model]) -> bool:
         """Frees what is outdated, and lets pins and modules follow a renamed file. True if a pinned one has changed."""

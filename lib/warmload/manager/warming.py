@@ -1,58 +1,69 @@
 """Getting models into RAM before they are asked for, and keeping the pinned ones there."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from ..common.errors import CheckpointError
 from ..common.units import format_bytes
 from ..formats.contents import refuse_add_ons
 from ..formats.shards import find_model
-from ..formats.weight_file import WeightFile, format_for
+from ..formats.weight_file import format_for
 from ..loader.scheduler import Priority
-from ..store.eviction import Claim
 from ..system.identity import FileIdentity
-from ..system.stalls import if_responsive
 from ..timing.recorder import Recorder
 from .catalog.catalog import Catalog, Model
 from .errors import RefusedError
 from .host import Host
 from .modules import Modules, names_used_as_module
+from .outlook import Choice, Outlook
 from .pins import Pins
 from .residency import FileState, Residency, used_bytes
 from .service import Service
 
-Result = TypeVar("Result")
-
-_ASKED_FOR = (Priority.PRELOAD, Priority.PIN)
+_BESIDE_THE_SAMPLER = (Priority.FORESEEN, Priority.GUESS, Priority.REFILL)
 
 
 class Warming:
     """Prefetches the files of models for selections, preloads, pins and jobs, and says when the budget has no room."""
 
-    def __init__(self, service: Service, host: Host, catalog: Catalog, pins: Pins, modules: Modules) -> None:
+    def __init__(
+        self, service: Service, host: Host, catalog: Catalog, pins: Pins, modules: Modules, outlook: Outlook
+    ) -> None:
         self.pins = pins
         self.modules = modules
+        self._outlook = outlook
         self._service = service
         self._host = host
         self._catalog = catalog
 
-    def prefetch(self, name: str, paths: Sequence[Path], priority: Priority) -> None:
-        """The checkpoint is the first of the paths, and the rest are its modules."""
-        self._service.keep_together(paths)
-        for path in paths:
-            self._queue(name, path, paths, priority)
+    def read_for_job(self, soon: Sequence[Choice], later: Sequence[Choice]) -> None:
+        """The models that the running job will load next, and after those."""
+        paths = {path for choice in soon for path in choice.paths}
+        self._outlook.note_job([*soon, *later])
+        self._service.prefetcher.cancel(lambda job: job.priority is Priority.FORESEEN and job.path not in paths)
+        for choice in soon if self._service.reads_ahead else ():
+            self._prefetch(choice, Priority.FORESEEN)
 
-    def read_selection(self, name: str, paths: Sequence[Path]) -> None:
+    def read_selection(self, choice: Choice | None) -> None:
         """For a host that loads nothing until Generate. A file that stays selected goes on being read."""
+        paths = choice.paths if choice else ()
+        self._outlook.note_selection(choice)
         self._service.prefetcher.cancel(lambda job: job.priority is Priority.SELECTED and job.path not in paths)
-        self.prefetch(name, paths, Priority.SELECTED)
+        if choice is not None and self._service.reads_ahead:
+            self._prefetch(choice, Priority.SELECTED)
+
+    def guess(self, choice: Choice, priority: Priority, only: Path | None = None) -> None:
+        """It wakes no drive for a file that is in RAM."""
+        warm = {file.path for file, _ in self._service.store.contents()}
+        held = {file.path for file in self._service.held_files}
+        for path in {only} - warm if only else [path for path in choice.paths if path not in warm | held]:
+            self._queue(choice.name, path, choice.paths, priority)
 
     def preload(self, model: Model) -> None:
         self._require_room(model, "preloaded")
-        self.prefetch(model.name, [file.path for file in self._residency().files_of(model)], Priority.PRELOAD)
+        choice = Choice(model.name, tuple(file.path for file in self._residency().files_of(model)))
+        self._outlook.note_preload(choice)
+        self._prefetch(choice, Priority.PRELOAD)
 
     def pin(self, model: Model) -> None:
         self._require_room(model, "pinned")
@@ -60,6 +71,7 @@ class Warming:
         self._read_pinned(model, self._pinned_files()[model.name], retries=True)
 
     def evict(self, model: Model) -> None:
+        self._outlook.note_eviction(model.name)
         self._service.prefetcher.cancel(lambda job: job.name == model.name)
         paths = {model.path, *self.modules.paths_of(model.name)}
         self._service.store.evict(*paths - self.needed_by_others(model, self.users_of_modules()))
@@ -121,6 +133,10 @@ class Warming:
                 self._read_pinned(model, files, retries=False)
         return True
 
+    def _prefetch(self, choice: Choice, priority: Priority) -> None:
+        for path in choice.paths:
+            self._queue(choice.name, path, choice.paths, priority)
+
     def _residency(self) -> Residency:
         return Residency(self._service, self.modules)
 
@@ -170,13 +186,13 @@ class Warming:
 
     def _read(self, path: Path, paths: Sequence[Path], priority: Priority, recorder: Recorder) -> None:
         service, file, is_checkpoint = self._service, find_model(path), path == paths[0]
-        is_kept = not is_checkpoint and file in service.held_files and priority is not Priority.PIN
+        is_kept = not is_checkpoint and file in service.held_files and priority not in (Priority.PIN, Priority.REFILL)
         if not service.store.is_enabled or is_kept or self._is_cached(file, is_checkpoint=is_checkpoint):
             return
-        if not self._host.is_working():  # A job has set the budget before it took its own share of RAM.
-            service.store.refresh_budget(self._bytes_to_build(paths) if priority is Priority.SELECTED else None)
+        if not self._host.is_working():  # A job may have more of its own share of RAM to take.
+            service.store.refresh_budget()
         load = service.open(file, recorder)
-        load.claim = Claim.INSISTENT if priority in _ASKED_FOR else Claim.ORDINARY
+        load.is_gentle, load.may_fill_page_cache = priority in _BESIDE_THE_SAMPLER, priority is not Priority.REFILL
         if not is_checkpoint:
             load.prefetch(names_used_as_module(load.file))
             return
@@ -189,29 +205,6 @@ class Warming:
         holdings = (each for each in self._service.store.holdings() if each.file == file and each.is_warm)
         return any(not (is_checkpoint and holding.is_encoder_only) for holding in holdings)
 
-    def _bytes_to_build(self, paths: Sequence[Path]) -> int:
-        """The RAM that a selection's model will take, unless it can be written into the running one."""
-        checkpoint, active = self._open(paths[0]), self._host.active_path()
-        running = _if_readable(partial(self._open, active)) if active else None
-        if running and running.contents.architecture == checkpoint.contents.architecture:
-            return 0
-        modules = (_if_readable(partial(find_model, path)) for path in paths[1:])
-        return _stored_bytes(checkpoint) + sum(m.size for m in modules if m and m not in self._service.held_files)
-
-    def _open(self, path: Path) -> WeightFile:
-        return self._service.open(find_model(path), Recorder("")).file
-
-
-def _if_readable(look: Callable[[], Result]) -> Result | None:
-    with suppress(CheckpointError):
-        return if_responsive(look)
-    return None
-
 
 def _not_held(files: list[FileState]) -> list[FileState]:
     return [file for file in files if not file.is_held]
-
-
-def _stored_bytes(file: WeightFile) -> int:
-    """A pickle lists no tensors."""
-    return sum(file.header.tensors[name].nbytes for name in file.used_names) or file.identity.size

@@ -1,7 +1,8 @@
 """One checkpoint's weights in RAM."""
 
+import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
@@ -22,10 +23,10 @@ def _are_of_encoder(names: Iterable[str]) -> bool:
 
 
 class Entry:
-    """A file's tensors in the RAM cache, as a list of large blocks. No model ever shares their storage."""
+    """A file's tensors in the RAM cache, as a list of large blocks. No model ever shares their storage.
 
-    depth = RAM_DEPTH
-    is_in_ram = True
+    It may be cut back at any time, also while it is filled. Loads therefore read from a `Snapshot`.
+    """
 
     def __init__(self, file: WeightFile, wanted: Dtypes) -> None:
         self.file = file
@@ -39,7 +40,6 @@ class Entry:
         self.users = 0
         self.last_used = 0
         self.is_filling = True
-        self.is_outdated = False
         self._whole_layout = layout
         self._due: dict[str, int] = {}  # The bytes of each tensor that this filling is to bring.
         self._arrived: list[tuple[str, int]] = []  # Readers only append, so they need no lock.
@@ -53,9 +53,16 @@ class Entry:
         """Fresh blocks come last, after the inherited and the recycled ones."""
         return min(self.fresh_bytes, self._unfilled().total())
 
-    @property
-    def is_page_locked(self) -> bool:
-        return all(map(is_page_locked, self.blocks))
+    def each_block(self) -> Iterator[Tensor]:
+        """Holds on to none that is cut off meanwhile."""
+        index = 0
+        while block := self.blocks[index : index + 1]:
+            yield block.pop()
+            index += 1
+
+    def names_that_serve(self, wanted: Dtypes) -> frozenset[str]:
+        kept, stored = self.layout, self.file.header.tensors
+        return frozenset(n for n, dtype in wanted.items() if n in kept and kept[n].dtype in (dtype, stored[n].dtype))
 
     def serves(self, wanted: Dtypes) -> bool:
         return can_serve(dtypes_of(self.layout), self.file.header, wanted)
@@ -69,9 +76,11 @@ class Entry:
         """Keeps the first blocks that fit, or none if that is hardly worth it. Returns the others."""
         is_worthwhile = self.file.header.is_in_file and nbytes >= self.whole_bytes * _LEAST_SHARE
         count = nbytes // BLOCK_BYTES if is_worthwhile else 0
+        self.fresh_bytes = max(0, self.fresh_bytes - max(0, self.nbytes - count * BLOCK_BYTES))
         self.nbytes = min(self.nbytes, count * BLOCK_BYTES)
         self.layout = {name: tensor for name, tensor in self.layout.items() if tensor.end <= self.nbytes}
         self.inherited = self.inherited.intersection(self.layout)
+        self._due = {name: nbytes for name, nbytes in self._due.items() if name in self.layout}
         self.blocks, freed = self.blocks[:count], self.blocks[count:]
         return freed
 
@@ -83,7 +92,6 @@ class Entry:
         starts = [self.layout[name].start for name in self._unfilled()]
         if starts:
             self.shrink(min(starts))
-            self.is_outdated |= not self.nbytes
 
     def end_filling(self) -> None:
         self.is_filling, self._due, self._arrived = False, {}, []
@@ -94,27 +102,58 @@ class Entry:
             arrived[name] += nbytes
         return Counter(self._due) - arrived
 
-    def spans(self, names: Iterable[str], *, must_fit_buffers: bool) -> list[Span]:
-        tensors = (self.layout[name] for name in names)
-        return plan_spans(tensors, span_bytes=SPAN_BYTES if must_fit_buffers else BLOCK_BYTES)
-
-    def fetch(self, span: Span, buffer: Tensor) -> Tensor:
-        index, offset = divmod(span.start, BLOCK_BYTES)
-        return self.blocks[index][offset : offset + span.nbytes]
-
     def store(self, span: Span, raw: Tensor) -> None:
         """Keeps the pieces of a span that was read from the file."""
+        blocks = self.blocks  # Before the layout, which is cut back first.
         for piece in span.pieces:
-            if piece.tensor.name not in self._due:
+            dtype, kept = piece.tensor.dtype, self.layout.get(piece.tensor.name)
+            if kept is None or kept.name not in self._due:
                 continue
-            dtype, kept = piece.tensor.dtype, self.layout[piece.tensor.name]
             position = kept.start + piece.first_element * kept.dtype.itemsize
             rest = raw[piece.start - span.start : piece.end - span.start]
             while rest.numel():
                 index, offset = divmod(position, BLOCK_BYTES)
                 count = min(rest.numel() // dtype.itemsize, (BLOCK_BYTES - offset) // kept.dtype.itemsize)
-                room = self.blocks[index][offset : offset + count * kept.dtype.itemsize].view(kept.dtype)
+                room = blocks[index][offset : offset + count * kept.dtype.itemsize].view(kept.dtype)
                 write_on_cpu(TensorWrite(room, 0, rest[: count * dtype.itemsize], dtype))
                 position += count * kept.dtype.itemsize
                 rest = rest[count * dtype.itemsize :]
             self._arrived.append((kept.name, (piece.end - piece.start) // dtype.itemsize * kept.dtype.itemsize))
+
+
+class Snapshot:
+    """Some tensors of an entry, as the source of one stream. They outlast the entry's being cut back."""
+
+    depth = RAM_DEPTH
+    is_in_ram = True
+
+    def __init__(self, entry: Entry, names: Iterable[str]) -> None:
+        self._tensors = [entry.layout[name] for name in names]
+        ranges = (range(t.start // BLOCK_BYTES, (t.end - 1) // BLOCK_BYTES + 1) for t in self._tensors if t.nbytes)
+        self._blocks = {index: entry.blocks[index] for indexes in ranges for index in indexes}
+        self._spans_left: Counter[int] = Counter()  # Of each block.
+        self._lock = threading.Lock()
+
+    @property
+    def blocks(self) -> list[Tensor]:
+        return list(self._blocks.values())
+
+    @property
+    def is_page_locked(self) -> bool:
+        return all(map(is_page_locked, self.blocks))
+
+    def spans(self, *, must_fit_buffers: bool, lets_go: bool) -> list[Span]:
+        """If it `lets_go` of each block once that is copied, a model can grow into the RAM that the cache gives up."""
+        spans = plan_spans(self._tensors, span_bytes=SPAN_BYTES if must_fit_buffers else BLOCK_BYTES)
+        self._spans_left = Counter(span.start // BLOCK_BYTES for span in spans if lets_go)
+        return spans
+
+    def fetch(self, span: Span, buffer: Tensor) -> Tensor:
+        index, offset = divmod(span.start, BLOCK_BYTES)
+        with self._lock:
+            self._spans_left[index] -= 1
+            block = self._blocks[index] if self._spans_left[index] else self._blocks.pop(index)
+        return block[offset : offset + span.nbytes]
+
+    def close(self) -> None:
+        self._blocks.clear()

@@ -1,9 +1,11 @@
-"""The RAM cache: recently used files, kept under a byte budget."""
+"""The RAM cache: the files that are likeliest to be needed, kept under a byte budget."""
 
+import math
 import threading
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,34 +14,24 @@ from torch import Tensor
 from ..common.errors import ReadStoppedError
 from ..formats.weight_file import WeightFile
 from ..system.identity import FileIdentity
-from ..system.memory import measure_memory
+from ..system.memory import SystemMemory, measure_memory
 from ..system.raw import allocate
-from ..transfer.cuda import CudaWriter
-from ..transfer.page_locks import locking_meanwhile
-from .budget import cache_budget, explain_budget
-from .entry import BLOCK_BYTES, Entry
-from .eviction import Claim, Uses
+from ..transfer.page_locks import unlock
+from .budget import cache_budget, explain_budget, is_under_pressure
+from .entry import BLOCK_BYTES, Entry, Snapshot
 from .layout import Dtypes, dtypes_of
-
-_LOCKED_SHARE_OF_RAM = 1 / 4  # Locked pages cannot be swapped, and the web UI may lock some too.
 
 
 @dataclass(frozen=True)
 class Lease:
-    """A load's hold on an entry, which no eviction touches meanwhile. The empty lease stands for no cache."""
+    """What the cache has for a load, and the room that it gives it. The empty lease stands for no cache."""
 
-    entry: Entry | None = None
+    snapshot: Snapshot | None = None  # Of those cached tensors that the load needs.
     is_hit: bool = False  # It has all that the load needs.
     cached: frozenset[str] = frozenset()
+    entry: Entry | None = None  # The one that the load fills.
     room: frozenset[str] = frozenset()  # The tensors that the load is to fill in.
     lacking_bytes: int = 0  # What the budget lacked to keep the file, now or earlier.
-    may_lock_pages: bool = False
-
-    def locking_pages(self, gpu: CudaWriter | None) -> AbstractContextManager[None]:
-        """Around a load, so that the GPU reads the blocks where they lie."""
-        if self.entry is None or gpu is None or not self.may_lock_pages or self.entry.is_page_locked:
-            return nullcontext()
-        return locking_meanwhile(self.entry.blocks, gpu, int(measure_memory().total * _LOCKED_SHARE_OF_RAM))
 
 
 class Holding(NamedTuple):
@@ -59,41 +51,48 @@ class Holding(NamedTuple):
 class RamStore:
     """The entries and their budget, under one lock. It is safe to share between threads.
 
-    The least recently used checkpoint gives way first, and only as far as it must. One that a load
-    is using stays until that load ends.
+    The file that will be needed last gives way first, and only as far as it must. Without a `budget_bytes`, the budget
+    follows the machine's memory.
     """
 
-    def __init__(self, budget_bytes: int = 0) -> None:
+    def __init__(self, budget_bytes: int | None = None) -> None:
         self._lock = threading.Lock()  # Also for each entry's users, flags and size.
         self._entries: list[Entry] = []
-        self._uses = Uses()
+        self._clock = count(1)
+        self._places: dict[Path, int] = {}
+        self._offered: set[FileIdentity] = set()
         self._suspensions = 0
-        self._companions: dict[Path, frozenset[Path]] = {}  # What each file may not push out.
         self.pinned: frozenset[Path] = frozenset()  # These give way to a lower budget alone, and last.
-        self.expected: frozenset[Path] = frozenset()  # A running job will ask for these.
-        self.budget_bytes = budget_bytes
+        self.loading: frozenset[Path] = frozenset()  # The files of the load under way. Likewise, but before those.
+        self.follows_memory = budget_bytes is None
+        self.budget_bytes = budget_bytes or 0
         self.may_pin = True  # Pages, for a GPU. It has nothing to do with pinned models.
         self.is_enabled = True
         self.chosen_budget_bytes: int | None = None
         self.budget_reason = ""
-        self._cpu_weight_bytes = self._incoming_bytes = 0
 
-    def rebudget(self, weights: Iterable[Tensor] = (), incoming_bytes: int = 0) -> None:
-        """Called before each load and each generation with the model's tensors, or the size of the next."""
-        self._cpu_weight_bytes = sum(tensor.numel() * tensor.dtype.itemsize for tensor in weights if tensor.is_cpu)
-        self.refresh_budget(incoming_bytes)
-
-    def refresh_budget(self, incoming_bytes: int | None = None) -> None:
-        """Measures the memory again, for the model that was last described, or the size of the next."""
-        if incoming_bytes is not None:
-            self._incoming_bytes = incoming_bytes
+    def refresh_budget(self, incoming_bytes: int = 0) -> None:
+        """Measures the memory again, and makes room for what the web UI is about to put into RAM."""
         if not self.is_enabled:
             self.budget_bytes, self.budget_reason = 0, "Warmload is switched off in Settings."
-            return
-        filled = self.filled_bytes
-        memory = measure_memory(untouched_bytes=max(0, self.held_bytes - filled))
-        terms = memory, filled, max(self._cpu_weight_bytes, self._incoming_bytes), self.chosen_budget_bytes
-        self.budget_bytes, self.budget_reason = cache_budget(*terms), explain_budget(*terms)
+        elif self.follows_memory:
+            filled = self.filled_bytes
+            memory = measure_memory(untouched_bytes=max(0, self.held_bytes - filled))
+            terms = memory, filled, incoming_bytes, self.chosen_budget_bytes
+            self.budget_bytes, self.budget_reason = cache_budget(*terms), explain_budget(*terms)
+
+    def give_way_if_short(self) -> SystemMemory:
+        memory = measure_memory()
+        if is_under_pressure(memory, self.chosen_budget_bytes):
+            self.refresh_budget()
+        return memory
+
+    def expect(self, models: Iterable[Collection[Path]]) -> None:
+        """Tells it the files of each model, in the order in which they will be needed. All others come after those."""
+        places: dict[Path, int] = {}
+        for place, paths in enumerate(models):
+            places = dict.fromkeys(paths, place) | places
+        self._places = places
 
     @property
     def budget_bytes(self) -> int:
@@ -131,11 +130,7 @@ class RamStore:
         """Like `contents`, with the files that are kept in part or still being read."""
         with self._lock:
             entries = sorted(self._entries, key=lambda entry: -entry.last_used)
-            return [
-                Holding(e.identity, e.nbytes, e.whole_bytes, e.is_filling, e.is_encoder_only)
-                for e in entries
-                if not e.is_outdated
-            ]
+            return [Holding(e.identity, e.nbytes, e.whole_bytes, e.is_filling, e.is_encoder_only) for e in entries]
 
     def clear(self) -> None:
         self.evict(*(holding.file.path for holding in self.holdings()))
@@ -154,11 +149,8 @@ class RamStore:
 
     def evict(self, *paths: Path) -> None:
         with self._lock:
-            for entry in self._entries:
-                if entry.identity.path in paths:
-                    entry.is_outdated = True
-                    self._uses.forget(entry.identity)
-            self._tidy()
+            self._offered = {file for file in self._offered if file.path not in paths}
+            self._drop(entry for entry in self._entries if entry.identity.path in paths)
 
     def find(self, identity: FileIdentity) -> WeightFile | None:
         """A file that is in RAM, with its header. Older versions of it are dropped."""
@@ -168,97 +160,104 @@ class RamStore:
 
     def drop_other_versions(self, file: FileIdentity) -> None:
         with self._lock:
-            for entry in self._entries:
-                entry.is_outdated |= entry.identity.path == file.path and entry.identity != file
-            self._tidy()
+            self._drop(e for e in self._entries if e.identity.path == file.path and e.identity != file)
 
-    def keep_together(self, paths: Collection[Path], needed: frozenset[Path]) -> None:
-        """None of a model's files may push out the `needed` ones among them, which now count as recently used."""
+    def has(self, file: FileIdentity, needed: Dtypes) -> bool:
         with self._lock:
-            self._companions |= dict.fromkeys(paths, needed)
-            for entry in self._entries:
-                if entry.identity.path in needed:
-                    entry.last_used = self._uses.tick()
+            return any(entry.serves(needed) for entry in self._usable(file))
 
-    def note_use(self, file: FileIdentity) -> None:
-        """Called once for each load, whether or not the cache took part."""
+    def blocks(self) -> Iterator[Tensor]:
+        """Of the files that have been read, the likeliest first. It keeps none from being freed."""
         with self._lock:
-            self._uses.record(file)
+            entries = sorted((entry for entry in self._entries if not entry.is_filling), key=self._worth, reverse=True)
+        return (block for entry in entries for block in entry.each_block())
+
+    def unlock_pages(self) -> None:
+        """Except those that a GPU may be reading."""
+        with self._lock:
+            for entry in self._entries:
+                if not entry.users:
+                    unlock(entry.blocks)
 
     @contextmanager
-    def lease(
-        self, file: WeightFile, needed: Dtypes, wanted: Dtypes | None = None, claim: Claim = Claim.ORDINARY
-    ) -> Iterator[Lease]:
-        """An entry that has all that is `needed`. Failing that, one with room for `wanted` or a part of it, if given.
+    def lease(self, file: WeightFile, needed: Dtypes, wanted: Dtypes | None = None) -> Iterator[Lease]:
+        """What it has of all that is `needed`. If that is not all, also room for `wanted` or a part of it, if given.
 
-        A new entry begins with what an earlier load kept of the file, and stays only if the load succeeds.
+        A new entry begins with what an earlier load kept of the file, and stays only if the load succeeds. With nothing
+        `needed`, the lease is for reading ahead.
         """
-        lease = self._borrow(file, needed)
-        if not lease.is_hit and wanted is not None:
-            lease = self._make_entry(Entry(file, wanted), claim)
-        if (entry := lease.entry) is None:
-            yield lease
-            return
+        new = None if wanted is None or self.has(file.identity, needed or wanted) else Entry(file, wanted)
+        with self._lock:
+            lease = None if new is None else self._make_room_for(new, needed)
+            if lease is not None and lease.entry is not None:
+                entry: Entry | None = lease.entry
+            else:
+                entry, lease = self._borrow(file.identity, needed, wanted, lease.lacking_bytes if lease else 0)
+            if entry is not None:
+                entry.users, entry.last_used = entry.users + 1, next(self._clock)
         try:
             yield lease
         except BaseException as error:
             with self._lock:
-                if isinstance(error, ReadStoppedError):
-                    entry.keep_what_is_filled()
-                elif not lease.is_hit:
-                    entry.is_outdated = True
+                if lease.entry is not None and isinstance(error, ReadStoppedError):
+                    lease.entry.keep_what_is_filled()
+                elif lease.entry is not None:
+                    lease.entry.shrink(0)
             raise
         finally:
             with self._lock:
-                entry.users -= 1
-                if not lease.is_hit:
-                    entry.end_filling()
-                    if not entry.is_outdated:
-                        self._supersede(entry)  # Another thread may have loaded the same file meanwhile.
-                self._tidy()
+                if entry is not None:
+                    entry.users -= 1
+                if lease.entry is not None:
+                    self._end_filling(lease.entry)
 
-    def _borrow(self, file: WeightFile, needed: Dtypes) -> Lease:
-        with self._lock:
-            entry = next((entry for entry in self._usable(file.identity) if entry.serves(needed)), None)
-            if entry is None:
-                return Lease()
-            entry.users, entry.last_used = entry.users + 1, self._uses.tick()
-            return Lease(entry, is_hit=True, cached=frozenset(needed), may_lock_pages=self.may_pin)
+    def _borrow(
+        self, file: FileIdentity, needed: Dtypes, wanted: Dtypes | None, lacking_bytes: int
+    ) -> tuple[Entry | None, Lease]:
+        asked = needed or wanted or {}
+        offers = {entry: entry.names_that_serve(asked) for entry in self._usable(file)}
+        if not offers:
+            return None, Lease(lacking_bytes=lacking_bytes)
+        entry = max(offers, key=lambda entry: len(offers[entry]))
+        cached = offers[entry]
+        snapshot = Snapshot(entry, cached.intersection(needed))
+        return entry, Lease(snapshot, len(cached) == len(asked), cached, lacking_bytes=lacking_bytes)
 
-    def _make_entry(self, entry: Entry, claim: Claim) -> Lease:
-        whole_layout = entry.layout
-        with self._lock:
-            earlier = self._usable(entry.identity)
-            was_lost = entry.identity in self._uses and not any(other.is_whole for other in earlier)
-            if self._suspensions or not self._admit(entry, claim):
-                return Lease(lacking_bytes=entry.whole_bytes)
+    def _make_room_for(self, entry: Entry, needed: Dtypes) -> Lease:
+        whole_layout, earlier = entry.layout, self._usable(entry.identity)
+        was_lost = entry.identity in self._offered and not any(other.is_whole for other in earlier)
+        if needed:
+            self._offered.add(entry.identity)
+        if self._suspensions or not self._admit(entry, is_read_ahead=not needed):
+            return Lease(lacking_bytes=entry.whole_bytes)
         held = entry.inherited if was_lost else entry.layout
         return Lease(
-            entry,
+            Snapshot(entry, entry.inherited.intersection(needed)),
             cached=entry.inherited,
+            entry=entry,
             room=frozenset(entry.layout) - entry.inherited,
             lacking_bytes=sum(tensor.nbytes for name, tensor in whole_layout.items() if name not in held),
-            may_lock_pages=self.may_pin,
         )
 
     def _usable(self, file: FileIdentity) -> list[Entry]:
-        return [e for e in self._entries if e.identity == file and not e.is_filling and not e.is_outdated]
+        return [entry for entry in self._entries if entry.identity == file and not entry.is_filling]
 
-    def _admit(self, entry: Entry, claim: Claim) -> bool:
+    def _admit(self, entry: Entry, *, is_read_ahead: bool) -> bool:
         for part in self._usable(entry.identity):
             if not part.is_whole and not part.users:
                 self._entries.remove(part)
                 entry.inherit(part)
-        victims = self._victims_of(entry, claim)
-        if entry.nbytes + _total(self._entries) - _total(victims) <= self._budget_bytes:
+        victims = self._victims_of(entry, is_due=is_read_ahead and entry.identity.path in self.loading)
+        free = self._budget_bytes - _total(self._entries)
+        if entry.nbytes <= free + _total(victims):
             self._supersede(entry)
         else:
-            victims = []
-            entry.shrink(self._budget_bytes - _total(self._entries))
+            victims = victims if is_read_ahead else []  # A load gives up no whole model for a part of its own.
+            entry.shrink(free + _total(victims))
             if not entry.nbytes:
                 return False
         # Touching fresh memory costs more than copying into it, so evicted blocks are reused.
-        spare = [block for block in self._make_room(entry.nbytes, victims) if block.numel() == BLOCK_BYTES]
+        spare = [block for block in self._cut(victims, entry.nbytes) if block.numel() == BLOCK_BYTES]
         try:
             for start in range(len(entry.blocks) * BLOCK_BYTES, entry.nbytes, BLOCK_BYTES):
                 nbytes = min(BLOCK_BYTES, entry.nbytes - start)
@@ -269,50 +268,58 @@ class RamStore:
             entry.blocks.clear()
             return False
         entry.begin_filling()
-        entry.users, entry.last_used = 1, self._uses.tick()
         self._entries.append(entry)
         return True
 
-    def _victims_of(self, entry: Entry, claim: Claim) -> list[Entry]:
-        insists = claim is Claim.INSISTENT or entry.identity.path in self.pinned
-        spared = self.pinned | self._companions.get(entry.identity.path, frozenset())
+    def _victims_of(self, entry: Entry, *, is_due: bool) -> list[Entry]:
+        path, spared = entry.identity.path, self.pinned | self.loading
+        place = -1 if is_due or path in self.pinned else self._places.get(path, len(self._places))
 
-        def gives_way(other: Entry) -> bool:
-            if other.identity.path == entry.identity.path:
-                return True
-            if other.identity.path in spared:
-                return False
-            is_due = other.is_whole and self._uses.comes_round_sooner(other.last_used, than=entry.identity)
-            return insists or not (is_due or other.identity.path in self.expected)
+        def gives_way(other: Path) -> bool:
+            return other == path or (other not in spared and self._places.get(other, math.inf) > place)
 
-        return [other for other in self._entries if not other.users and gives_way(other)]
+        return [other for other in self._entries if not other.users and gives_way(other.identity.path)]
+
+    def _worth(self, entry: Entry) -> tuple[float, ...]:
+        path = entry.identity.path
+        place = self._places.get(path, math.inf)
+        return (
+            path in self.pinned,
+            path in self.loading and not entry.is_filling,
+            -place,
+            entry.is_whole,
+            entry.last_used,
+        )
+
+    def _end_filling(self, entry: Entry) -> None:
+        entry.end_filling()
+        if not entry.nbytes:
+            self._drop([entry])
+        else:
+            self._supersede(entry)  # Another thread may have loaded the same file meanwhile.
 
     def _supersede(self, entry: Entry) -> None:
-        for other in self._usable(entry.identity):
-            if other is not entry and entry.serves(dtypes_of(other.layout)):
-                other.is_outdated = True
+        others = (other for other in self._usable(entry.identity) if other is not entry)
+        self._drop(other for other in others if entry.serves(dtypes_of(other.layout)))
+
+    def _drop(self, entries: Iterable[Entry]) -> None:
+        for entry in list(entries):
+            entry.shrink(0)
+            if entry in self._entries:
+                self._entries.remove(entry)
 
     def _tidy(self) -> None:
-        self._make_room(0, [entry for entry in self._entries if not entry.users])
+        """Even an entry that is in use gives way, since a load reads from a snapshot."""
+        self._cut(self._entries, 0)
 
-    def _make_room(self, nbytes: int, victims: list[Entry]) -> list[Tensor]:
-        """Drops what is outdated, then what does not fit. The system gets back any block the caller ignores."""
-
-        def worth(entry: Entry) -> tuple[int, ...]:
-            path = entry.identity.path
-            return not entry.is_outdated, path in self.pinned, path in self.expected, entry.is_whole, entry.last_used
-
+    def _cut(self, victims: list[Entry], room_bytes: int) -> list[Tensor]:
+        """Leaves that much room in the budget. The system gets back any block that the caller ignores."""
         freed: list[Tensor] = []
-        for entry in sorted(victims, key=worth):
-            # A model that is in use gives way once it is released, so a pinned one need not do that for it.
-            rivals = (
-                e for e in self._entries if entry.identity.path not in self.pinned or e.identity.path in self.pinned
-            )
-            excess = _total(rivals) + nbytes - self._budget_bytes
-            if entry.is_outdated or excess > 0:
-                freed += entry.shrink(0 if entry.is_outdated else entry.nbytes - excess)
+        for entry in sorted(victims, key=self._worth):
+            if (excess := _total(self._entries) + room_bytes - self._budget_bytes) > 0:
+                freed += entry.shrink(entry.nbytes - excess)
                 if not entry.nbytes:
-                    self._entries.remove(entry)
+                    self._drop([entry])
         return freed
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from ..common.units import format_bytes
+from . import paging_file
 from .raw import PAGE_BYTES
 
 
@@ -106,11 +107,12 @@ if sys.platform == "win32":
         )
 
     def commit_headroom() -> int:
-        """What Windows will still promise. Past it, allocations fail with error 1455 even with RAM free."""
+        """What Windows will still promise, once its paging files have grown. Past it, allocations fail with 1455."""
         status = _MemoryStatus(dwLength=ctypes.sizeof(_MemoryStatus))
         if not ctypes.WinDLL("kernel32", use_last_error=True).GlobalMemoryStatusEx(ctypes.byref(status)):
             raise ctypes.WinError(ctypes.get_last_error())
-        return int(status.ullAvailPageFile)
+        present = max(0, status.ullTotalPageFile - status.ullTotalPhys)
+        return int(status.ullAvailPageFile) + paging_file.measure_room_to_grow(status.ullTotalPhys, present)
 
 
 class SwapCounters(NamedTuple):

@@ -41,6 +41,7 @@ class Recorder:
         self.evidence = Evidence()
         self.source = "disk"
         self.reuses_model = False  # None of the host's steps then builds or discards one.
+        self.reads_fast_storage = False  # Known for a read ahead.
         self.bytes_read = 0
         self.staged_bytes = 0  # Those of them that came from staged copies.
         self.bytes_loaded = 0

@@ -1,7 +1,8 @@
 """The asynchronous path to a CUDA or ROCm GPU."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,26 @@ from .writers import Fence, TensorWrite, write_elements
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
+@dataclass(frozen=True)
+class Gpu:
+    """One card, with `torch.cuda` as its `runtime`. Unlike a writer, it holds no VRAM."""
+
+    device: torch.device
+    runtime: Any
+
+    def pin(self, address: int, nbytes: int) -> bool:
+        """False if the system refuses. Otherwise `unpin` must run before the memory is freed."""
+        with self.runtime.device(self.device):
+            return not int(self.runtime.cudart().cudaHostRegister(address, nbytes, _FOR_EVERY_GPU))
+
+    def unpin(self, address: int) -> None:
+        with self.runtime.device(self.device):
+            self.runtime.cudart().cudaHostUnregister(address)
+
+    def free_bytes(self) -> int:
+        return int(self.runtime.mem_get_info(self.device)[0])
+
+
 class CudaWriter:
     """Uploads from pinned buffers on a side stream, and casts on the GPU.
 
@@ -22,6 +43,7 @@ class CudaWriter:
     """
 
     def __init__(self, device: torch.device, runtime: Any, casts_to_fp8: bool = True) -> None:
+        self.card = Gpu(device, runtime)
         self._casts_to_fp8 = casts_to_fp8
         self._device = device
         self._runtime = runtime
@@ -36,18 +58,6 @@ class CudaWriter:
     def allocate_pinned(self, nbytes: int) -> Tensor:
         with self._runtime.device(self._device):  # A new thread would otherwise wake the first GPU.
             return pinned_bytes(nbytes)
-
-    def pin_in_place(self, address: int, nbytes: int) -> Callable[[], None] | None:
-        """Returns what undoes it, which must run before the memory is freed. None if the system refuses."""
-        runtime, device = self._runtime, self._device
-
-        def unpin() -> None:
-            with runtime.device(device):
-                runtime.cudart().cudaHostUnregister(address)
-
-        with runtime.device(device):
-            error = int(runtime.cudart().cudaHostRegister(address, nbytes, _FOR_EVERY_GPU))
-        return None if error else unpin
 
     def write(self, writes: Sequence[TensorWrite]) -> Fence:
         with self._lock, self._runtime.device(self._device), self._runtime.stream(self._stream):

@@ -19,7 +19,7 @@ import psutil
 
 from ..system.files import CAN_READ_DIRECT, open_for_reading, read_at
 from ..system.identity import SHARD_STRIDE, FileIdentity
-from ..system.raw import PAGE_BYTES, as_memoryview
+from ..system.raw import PAGE_BYTES, allocate, as_memoryview
 from .buffers import borrow_buffer, return_buffer
 from .spans import SPAN_BYTES
 
@@ -38,6 +38,8 @@ _STEP_MUST_GAIN = 1.1
 _WINDOW_BYTES = {1: 3e6, FEW: 30e6, MANY: 60e6}
 
 _OVERLAPPED_READS = 5
+_SAMPLE_BYTES = SPAN_BYTES // 2
+_SAMPLE_PLACES = (0.9, 0.5, 0.1)
 
 
 class Probes(Protocol):
@@ -189,6 +191,20 @@ class FileProbes:
                 return file.path, offset
             offset = max(0, offset - file.size)
         return None
+
+
+def is_fast_to_read(model: FileIdentity) -> bool:
+    """Whether most of a few samples come faster than from a hard disk, a network or a SATA drive."""
+    file, buffer = max(model.files, key=lambda file: file.size), allocate(_SAMPLE_BYTES).zero_()
+    votes: list[bool] = []
+    with open_for_reading(file.path) as stream:
+        for share in _SAMPLE_PLACES:
+            start, began = int(max(0, file.size - _SAMPLE_BYTES) * share), time.perf_counter()
+            read_at(stream, file.path, start, as_memoryview(buffer[: file.size]))
+            votes.append(time.perf_counter() - began < _SAMPLE_BYTES / _FASTER_THAN_ANY_HARD_DISK)
+            if votes.count(votes[-1]) > len(_SAMPLE_PLACES) // 2:
+                break
+    return votes[-1]
 
 
 def _time_one_byte(place: tuple[Path, int]) -> float:

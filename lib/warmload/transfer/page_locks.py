@@ -2,15 +2,19 @@
 
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .cuda import CudaWriter
+from ..system.memory import measure_memory
+from .cuda import Gpu
 
-_locked: dict[int, int] = {}  # Each block's address and length.
+_LOCKED_SHARE_OF_RAM = 1 / 4  # Locked pages cannot be swapped, and the web UI may lock some too.
+
+_locked: dict[int, tuple[int, Callable[[], Any]]] = {}  # By each block's address, its length and what unlocks it.
 _one_thread_locks = threading.Lock()
 
 
@@ -19,36 +23,48 @@ def is_page_locked(raw: Tensor) -> bool:
     return raw.untyped_storage().data_ptr() in _locked
 
 
+def locked_bytes() -> int:
+    return sum(nbytes for nbytes, _ in _locked.copy().values())
+
+
+def lock(blocks: Iterable[Tensor], gpu: Gpu, must_stop: Callable[[], bool]) -> None:
+    """Stops at the limit, or at a refusal. That stays on record in this thread, and would fail its next kernel."""
+    limit_bytes = int(measure_memory().total * _LOCKED_SHARE_OF_RAM)
+    with _one_thread_locks:
+        for block in blocks:
+            if not is_page_locked(block) and (must_stop() or not _lock(block, gpu, limit_bytes)):
+                return
+
+
+def unlock(blocks: Iterable[Tensor]) -> None:
+    for block in blocks:
+        if (found := _locked.get(block.data_ptr())) is not None:
+            found[1]()
+
+
 @contextmanager
-def locking_meanwhile(blocks: Sequence[Tensor], gpu: CudaWriter, limit_bytes: int) -> Iterator[None]:
-    """Locks only while a load runs, since the driver would hold up an image. A later load does the rest."""
-    load_has_ended = threading.Event()
-
-    def lock_in_turn() -> None:
-        with _one_thread_locks:
-            for block in blocks:
-                if not is_page_locked(block) and (load_has_ended.is_set() or not _lock(block, gpu, limit_bytes)):
-                    return
-
-    # A refusal stays on record in the thread that met it, and would fail that thread's next kernel.
-    thread = threading.Thread(target=lock_in_turn, name="warmload-lock", daemon=True)
+def locking_meanwhile(blocks: Iterable[Tensor], gpu: Gpu) -> Iterator[None]:
+    """Locks only while a load runs, since the driver would hold up an image."""
+    has_ended = threading.Event()
+    thread = threading.Thread(target=lock, args=(blocks, gpu, has_ended.is_set), name="warmload-lock", daemon=True)
     thread.start()
     try:
         yield
     finally:
-        load_has_ended.set()
+        has_ended.set()
         thread.join()
 
 
-def _lock(block: Tensor, gpu: CudaWriter, limit_bytes: int) -> bool:
+def _lock(block: Tensor, gpu: Gpu, limit_bytes: int) -> bool:
     address, nbytes = block.data_ptr(), block.numel()
-    if sum(_locked.copy().values()) + nbytes > limit_bytes or (unlock := gpu.pin_in_place(address, nbytes)) is None:
+    if locked_bytes() + nbytes > limit_bytes or not gpu.pin(address, nbytes):
         return False
 
     def release(kept_until_unlocked: torch.UntypedStorage) -> None:
         del _locked[address]
-        unlock()
+        gpu.unpin(address)
 
-    _locked[address] = nbytes
-    weakref.finalize(block, release, block.untyped_storage()).atexit = False
+    finalizer = weakref.finalize(block, release, block.untyped_storage())
+    finalizer.atexit = False
+    _locked[address] = nbytes, finalizer
     return True

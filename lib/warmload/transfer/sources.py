@@ -70,6 +70,10 @@ class FileSource:
         return self._pacer.fast_and_buffered
 
     @property
+    def is_direct(self) -> bool:
+        return self._pacer.direct
+
+    @property
     def is_fast(self) -> bool:
         return self._pacer.direct or self._pacer.fast_and_buffered
 

@@ -139,7 +139,7 @@ class Benchmark:
 
     def _ram_holds(self, copies: int) -> bool:
         wanted = copies * self.nbytes
-        return cache_budget(measure_memory(), 0, 0, wanted) == wanted
+        return cache_budget(measure_memory(), chosen_bytes=wanted) == wanted
 
     def _warm_cases(self) -> list[Case]:
         if not self._ram_holds(2):

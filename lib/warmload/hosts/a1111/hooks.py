@@ -7,7 +7,7 @@ from typing import Any
 from modules import sd_models, sd_models_config, sd_vae
 
 from ..patches import Function, Wrapper
-from ..webui import settings, vae
+from ..webui import offload, settings, vae
 from ..webui.transaction import SwitchTransaction
 from . import placement
 from .state import MODEL_STATES
@@ -61,6 +61,8 @@ class Hooks:
         switch = self._transaction.current
         if switch is not None and switch.discards_outgoing and switch.awaits_weights and m and not m.lowvram:
             return None
+        if m is not None:
+            offload.make_room(self._transaction.service.store, m)
         return original(m)
 
     def _send_model_to_trash(self, original: Function, m: Any) -> Any:

@@ -54,10 +54,6 @@ class A1111Loader:
             *Hooks(self._transaction).wrappers(),
         )
 
-    def running_weights(self) -> Iterable[torch.Tensor]:
-        model = sd_models.model_data.sd_model
-        return model.parameters() if model is not None else ()
-
     def before_process(self, original: Function, runner: Any, p: Any) -> Any:
         return self._request.before_process(original, runner, p)
 

@@ -249,10 +249,9 @@ class A1111Switch(Switch):
             checks.require_diffusion_model(self.info, self._contents, slots)
             placement.place_new(model, list(slots.values()))
         destinations: dict[str, Tensor] = {stored[key]: slot.tensor for key, slot in slots.items()}
-        self.service.store.rebudget(destinations.values())
         # A second pass may have halved the noise schedule, and an entry like that would serve no ordinary switch.
         buffers = {stored[key] for key, slot in slots.items() if not slot.is_parameter}
-        self._load.fill(destinations, keep=buffers)
+        self._load.fill(destinations, keep=buffers, are_new=is_new)
         self.service.usual_dtypes = {name: destinations[name].dtype for name in destinations.keys() - buffers}
         for key in stored:  # From this very dict: the host's patched loader holds it too.
             del state_dict[key]

@@ -11,11 +11,10 @@ from torch import nn
 
 from ...timing.recorder import Recorder
 from ..forks import blueprint as blueprints
-from ..forks.files import ModelFile, set_budget
+from ..forks.files import ModelFile
 from ..forks.filling import Filling
 from ..forks.part import Part
 from ..forks.placeholders import NeedsValuesError, Placeholder, Placeholders, StoredAt, plan_weights
-from ..forks.uploads import weights_of
 from ..patches import Function, Wrapper
 from ..webui.adapter import Adapter
 from ..webui.seams import PRESENT, Seams
@@ -84,7 +83,6 @@ class FastRefiner:
             else weight
             for key, weight in plan_weights(sd).items()
         }
-        set_budget(self._adapter.service, [file], weights_of(model))
         part, filling = Part(module), Filling()
         part.expect(weights)
         if torch.cuda.is_initialized():

@@ -11,6 +11,7 @@ from modules import processing, sd_models
 
 from ...formats.foreign import is_safetensors
 from ...formats.modules import require_fitting_modules
+from ...manager.outlook import Choice
 from ..forks import blueprint as blueprints
 from ..forks import sharded
 from ..forks.design import Design, main_dtypes
@@ -109,11 +110,11 @@ class ForgeLoader(ForkLoader):
         result = self.choices.refresh(original, *args, **kwargs)
         manager, info = self._adapter.host.manager, selected_info()
         if info is None or not settings.is_enabled() or _selection_is_loaded():
-            manager.read_selection("", [])
+            manager.read_selection(None)
         else:
             self._adapter.read_settings()
             modules = _modules_of(sd_models.model_data.forge_loading_parameters)
-            manager.read_selection(listed_name(info), [path_of(info), *map(path_of_module, modules)])
+            manager.read_selection(Choice(listed_name(info), (path_of(info), *map(path_of_module, modules))))
         return result
 
     # On Generate

@@ -66,6 +66,7 @@ class Build:
             except NeedsValuesError:
                 self._recorder.note(f"Only the web UI's own reader can open {file.name}.")
         file.load.forget_unpacked()
+        file.make_room()
         if not file.load.read_into_page_cache():
             self._recorder.bytes_read += file.identity.size
         result = host_reader()
@@ -74,14 +75,14 @@ class Build:
 
     def reuse(self, part: Part, name: str, weights: PartWeights) -> None:
         """In place of its construction. The part is empty, or holds some of the weights."""
-        kind, filling = kind_of(name), Filling()
-        if part.files:
+        kind, filling, is_empty = kind_of(name), Filling(), not part.files
+        if not is_empty:
             self.placement.note_kept(kind, part.module)
             part.write(part.stale(weights), None, filling)
         else:
             device = self.placement.device_for(kind, part.nbytes(weights)) or torch.device("cpu")
             part.load(weights, device, filling)
-        self._fill(filling)
+        self._fill(filling, are_new=is_empty)
         part.take_samples()
         self.parts[part.module] = part
 
@@ -98,7 +99,7 @@ class Build:
         part.expect(weights)
         device = self.placement.device_for(kind, part.nbytes(weights)) if kind else None
         part.load(weights, device, filling := Filling())
-        self._fill(filling)
+        self._fill(filling, are_new=True)
         missing, unexpected = part.finish_loading(weights)
         if options.get("strict", True) and (missing or unexpected):
             raise RuntimeError(f"{type(module).__name__} lacks {missing}, and has no place for {unexpected}.")
@@ -106,11 +107,11 @@ class Build:
         self.parts[module] = part
         return _IncompatibleKeys(missing, unexpected)
 
-    def _fill(self, filling: Filling) -> None:
+    def _fill(self, filling: Filling, *, are_new: bool) -> None:
         for file in filling.files:
             if self._design is None or self._design.parts_from(file.identity) > 1:
                 file.prepare_passes()
-        filling.run(self._recorder)
+        filling.run(self._recorder, are_new=are_new)
 
     def _kind_of_part_with(self, weights: PartWeights) -> str | None:
         keys = {key for key in weights if not is_unused(key)}

@@ -1,7 +1,7 @@
 """The files of one selection: a checkpoint, and the VAE and text encoders chosen beside it."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -39,6 +39,7 @@ class ModelFile:
         # Those that a host may use, in the order of its own reader.
         self.names = self.load.file.used_names if self.load.header.gguf else sorted(self.load.file.used_names)
         self._recorder = recorder
+        self._store = service.store
         self._bytes_read = 0
         self._seeks = 0
         self._tiny_values: dict[str, Tensor] = {}
@@ -49,10 +50,6 @@ class ModelFile:
     @property
     def nbytes(self) -> int:
         return sum(self.load.header.tensors[name].nbytes for name in self.names)
-
-    @property
-    def is_warm(self) -> bool:
-        return self.load.is_warm(self.names)
 
     @property
     def can_be_streamed(self) -> bool:
@@ -66,17 +63,21 @@ class ModelFile:
     def private_tensors(self) -> dict[str, Tensor]:
         """As stored. The host's layers may adopt them, since the cache has its own copy."""
         tensors = {name: self.load.header.tensors[name].empty() for name in self.names}
-        self.load.fill(tensors)
+        self.load.fill(tensors, are_new=True)
         return tensors
+
+    def make_room(self) -> None:
+        """For the host's own reader."""
+        self._store.refresh_budget(self.identity.size)
 
     def prepare_passes(self) -> None:
         with self._counting_once():
             self.load.prepare_passes(self.names)
 
-    def fill(self, destinations: Destinations) -> None:
+    def fill(self, destinations: Destinations, *, are_new: bool = False) -> None:
         """The cache keeps the file as it is stored, so that one entry serves every way of switching."""
         with self._counting_once():
-            self.load.fill(destinations, keep=self.names)
+            self.load.fill(destinations, keep=self.names, are_new=are_new)
 
     def peek(self, name: str) -> Tensor:
         """A private copy of one tensor. A host that wants one layer's scale wants all, so they are read together."""
@@ -84,9 +85,9 @@ class ModelFile:
             stored, names = self.load.header.tensors, self._siblings_of(name)
             earlier = self._seeks
             self._seeks += len(plan_spans((stored[each] for each in names), bridge_bytes=MIB)) if names[1:] else 1
-            if earlier <= _MAX_SEEKS < self._seeks and self.load.header.is_in_file:
+            if earlier <= _MAX_SEEKS < self._seeks:
                 with self._counting_once():
-                    self.load.prefetch(self.names)
+                    self.load.gather(self.names)
             values = self.load.peek(names)
             if not names[1:]:
                 return values[name]
@@ -106,11 +107,3 @@ class ModelFile:
         if stored[name].nbytes > _TINY_BYTES or ending in (".weight", ".bias") or not name.endswith(ending):
             return [name]
         return [each for each in self.names if each.endswith(ending) and stored[each].nbytes <= _TINY_BYTES]
-
-
-def set_budget(
-    service: Service, files: Sequence[ModelFile], weights: Iterable[Tensor], incoming_bytes: int = 0
-) -> None:
-    warm = [file for file in files if file.is_warm]  # They now count as recently used.
-    if len(warm) < len(files):  # A smaller budget must not evict what is about to be used.
-        service.store.rebudget(weights, incoming_bytes)

@@ -57,11 +57,13 @@ class Filling:
     def then(self, step: Callable[[], None]) -> None:
         self._steps.append(step)
 
-    def run(self, recorder: Recorder) -> None:
+    def run(self, recorder: Recorder, *, are_new: bool = False) -> None:
         """Lets go of each tensor as soon as it can, since a layer may make a copy of its own."""
         while self._portions:
             file = next(iter(self._portions))
-            file.fill({name: _simplest(file, name, each) for name, each in self._portions.pop(file).items()})
+            portions = self._portions.pop(file)
+            file.fill({name: _simplest(file, name, each) for name, each in portions.items()}, are_new=are_new)
+            del portions
         if self.written:
             recorder.describe(self.written)
         self.written.clear()

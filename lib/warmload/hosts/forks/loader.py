@@ -8,11 +8,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from modules import script_callbacks, sd_models
-from torch import Tensor
+from torch import nn
 
 from ...manager.service import Service
 from ...timing.recorder import Recorder
 from ..patches import Function, Wrapper
+from ..webui import offload
 from ..webui.adapter import Adapter
 from ..webui.choices import Choices
 from ..webui.hashes import Hashes
@@ -22,7 +23,7 @@ from . import blueprint as blueprints
 from . import readers
 from .placement import MANAGER_SEAMS, Placement
 from .switch import ForkSwitch, Rehearsal
-from .uploads import Uploads, weights_of
+from .uploads import Uploads
 
 HostFunction = tuple[Any, str, Any]  # The module that it is called through, its name, and the module that defines it.
 
@@ -67,9 +68,15 @@ class ForkLoader:
         upload_seams = {self._memory_manager: {"load_models_gpu": "models, ..."}}
         if self._adapter.has(upload_seams, "uploads to the GPU are not timed"):
             yield importlib.import_module(self._memory_manager), "load_models_gpu", self._uploads.load_models_gpu
+        unload_seams = {self._memory_manager: {"LoadedModel.model_unload": "self, ..."}}
+        if self._adapter.has(unload_seams, "the cache gives way only while weights come back into RAM, not before"):
+            yield importlib.import_module(self._memory_manager).LoadedModel, "model_unload", self._unload
 
-    def running_weights(self) -> Iterable[Tensor]:
-        return weights_of(sd_models.model_data.sd_model)
+    def _unload(self, original: Function, loaded: Any, *args: Any, **kwargs: Any) -> Any:
+        asked = args[0] if args else kwargs.get("avoid_model_moving", kwargs.get("memory_to_free"))
+        if asked is not True and isinstance(module := getattr(loaded.model, "model", None), nn.Module):
+            offload.make_room(self._adapter.service.store, module, at_most_bytes=asked or None)
+        return original(loaded, *args, **kwargs)
 
     def before_process(self, original: Function, runner: Any, p: Any) -> Any:
         return original(runner, p)

@@ -21,7 +21,7 @@ from . import blueprint as blueprints
 from .blueprint import Blueprint
 from .build import Build
 from .design import Design, NotReusableError
-from .files import HostReader, ModelFile, set_budget
+from .files import HostReader, ModelFile
 from .filling import Filling
 from .part import Part
 from .patchers import Patcher
@@ -68,8 +68,6 @@ class ForkSwitch(Switch):
     @cached_property
     def build(self) -> Build:
         """Used if there is no model to overwrite, once the previous one has gone."""
-        files = self._files_to_read()
-        set_budget(self.service, files, (), sum(file.nbytes for file in files))
         return Build(self.recorder, self._placement, self.design)
 
     @contextmanager
@@ -135,7 +133,6 @@ class ForkSwitch(Switch):
         model, blueprint, filling = self.reused, blueprints.attached_to(self.reused), Filling()
         assert self.design is not None
         assert isinstance(blueprint, Blueprint)
-        set_budget(self.service, self._files_to_read(), weights_of(model))
         _wait_for_gpu()
         with blueprint.in_mode_of_build():
             released = blueprint.renew(model, self.design, filling)
@@ -167,10 +164,6 @@ class ForkSwitch(Switch):
             self._placement.hand_over(patcher, self._patcher)
         if patchers:
             self.recorder.mark("Tell the web UI's memory manager", kind=HOST)
-
-    def _files_to_read(self) -> list[ModelFile]:
-        held = self.service.held_files
-        return [file for file in self.files.values() if file is self.checkpoint or file.identity not in held]
 
     def _note_held_files(self, blueprint: Blueprint | str) -> None:
         """A module that stays chosen is kept. The checkpoint is not, since extensions write into that."""

@@ -221,7 +221,8 @@ def _apply(load_model: Function, switch: ForkSwitch) -> Any:
 def _add_modules(switch: ForkSwitch, filenames: list[str]) -> None:
     """The host names them only as it loads."""
     switch.call.modules = list(dict.fromkeys([*switch.call.modules, *filenames]))
-    switch.service.keep_together([path_of(switch.info), *map(path_of_module, switch.call.modules)])
+    paths = [path_of(switch.info), *map(path_of_module, switch.call.modules)]
+    switch.service.note_files(switch.recorder.checkpoint, paths)
 
 
 def _construct(load_model_for_a1111: Function, switch: ForkSwitch, timer: Any, state_dict: Any) -> Any:

@@ -83,14 +83,14 @@ class StandaloneHost(Host):
         refuse_add_ons(name, load.file.contents)
         self.active = None
         stored = load.header.tensors
-        self._make_room_for({key: stored[key].empty("meta", self._dtype) for key in load.file.used_names}, recorder)
-        self.service.store.rebudget(self.tensors.values())
-        load.fill(self.tensors)
+        wanted = {key: stored[key].empty("meta", self._dtype) for key in load.file.used_names}
+        are_new = self._make_room_for(wanted, recorder)
+        load.fill(self.tensors, are_new=are_new)
         self.service.usual_dtypes = {key: tensor.dtype for key, tensor in self.tensors.items()}
         self.active, self._file = name, load.file.identity
 
-    def _make_room_for(self, wanted: dict[str, Tensor], recorder: Recorder) -> None:
-        """Keeps the tensors that fit, and frees the others before allocating any."""
+    def _make_room_for(self, wanted: dict[str, Tensor], recorder: Recorder) -> bool:
+        """Keeps the tensors that fit, and frees the others before allocating any. True if most are new."""
         had_model = bool(self.tensors)
         self.tensors = {
             key: tensor
@@ -104,3 +104,4 @@ class StandaloneHost(Host):
             recorder.mark("Allocate the model's tensors", kind=BUILD)
         if missing and had_model:
             recorder.note_rebuild("its tensors differ from the previous one's")
+        return 2 * len(missing) > len(wanted)

@@ -9,11 +9,12 @@ from functools import cache, partial
 from typing import Any, Protocol
 
 from modules import hashes, processing, script_callbacks, scripts, shared, timer
-from torch import Tensor
 
 from ...common.console import logger
+from ...loader.scheduler import Priority
 from ...manager.service import Service
 from ...manager.staging_options import parse_staging
+from ...store import locking
 from ...store.budget import parse_budget
 from ...system.stalls import STALL_LIMIT
 from ...timing.report import HASH
@@ -28,7 +29,6 @@ from .transaction import SwitchTransaction
 
 _HOSTS_PACKAGE = __name__.rsplit(".", 2)[0]
 _NOTABLE_WAIT_SECONDS = 0.05
-_PINNED_RAM_IS_SCARCE = sys.platform == "win32"
 
 
 class Loader(Protocol):
@@ -41,9 +41,6 @@ class Loader(Protocol):
 
     def wrappers(self) -> Iterable[Wrapper]:
         """Outside a switch of our own, and in other threads, each wrapped function behaves as it always did."""
-
-    def running_weights(self) -> Iterable[Tensor]:
-        """The running model's, for the cache's budget."""
 
     def before_process(self, original: Function, runner: Any, p: Any) -> Any:
         """Wraps the scripts' `before_process`, which is the first sign of a request for images."""
@@ -107,7 +104,7 @@ class Adapter:
 
     def read_settings(self) -> None:
         service, problems = self.service, []
-        service.store.is_enabled = settings.is_enabled()
+        service.store.is_enabled, service.afterwards.may_read = settings.is_enabled(), settings.reads_ahead()
         try:
             service.store.chosen_budget_bytes = parse_budget(settings.ram_budget())
         except ValueError as error:
@@ -127,21 +124,23 @@ class Adapter:
         self.read_settings()
         if not self.service.store.is_enabled:
             self.service.prefetcher.cancel()
-        self.service.store.rebudget(self.loader.running_weights())
+        elif not self.service.reads_ahead:
+            self.service.prefetcher.cancel(lambda job: job.priority not in (Priority.PRELOAD, Priority.PIN))
+        self.service.store.refresh_budget()
 
     def _leave_pinned_ram_to_host(self, memory_manager: str) -> None:
-        """Windows pins about half of RAM at most, and a host that swaps through pinned memory needs that more."""
-        manager, cache = sys.modules.get(memory_manager), self.service.store
+        """A host that swaps through pinned memory needs it more."""
+        manager = sys.modules.get(memory_manager)
         host_pins = getattr(manager, "PIN_SHARED_MEMORY", False) or getattr(manager, "MAX_PINNED_MEMORY", 0) > 0
-        pinned_so_far, cache.may_pin = cache.may_pin, not (host_pins and _PINNED_RAM_IS_SCARCE)
-        if pinned_so_far and not cache.may_pin:
-            cache.clear()
+        if host_pins and locking.LOCKS_ARE_SCARCE:
+            self.service.locking.give_up()
 
     def _before_process(self, original: Function, runner: Any, p: Any) -> Any:
         return self.loader.before_process(partial(self.loader.choices.before_process, original), runner, p)
 
     def _generate(self, original: Function, p: Any, *args: Any, **kwargs: Any) -> Any:
         self._apply_settings()
+        self.service.locking.before_job(_pixels_at_once(p))
         with self.loader.generating(), self.host.foresight.generating(p):
             return original(p, *args, **kwargs)
 
@@ -157,6 +156,16 @@ class Adapter:
             log.amend(log.reports[0].started_at, lambda report: report.followed_by(phase, seconds, 0, HASH))
         if not model.sd_model_hash and not shared.cmd_opts.no_hashing:  # Otherwise an image needs nothing of the drive.
             self.hashes.label(model)
+
+
+def _pixels_at_once(request: Any) -> float:
+    def number(name: str) -> float:
+        return float(getattr(request, name, None) or 1)
+
+    pixels = number("width") * number("height")
+    if getattr(request, "enable_hr", False):
+        pixels = max(pixels * number("hr_scale") ** 2, max(number("hr_resize_x"), number("hr_resize_y")) ** 2)
+    return pixels * number("batch_size")
 
 
 @cache

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from modules import sd_models, shared
 
-from ...loader.scheduler import Priority
 from ...manager.manager import Manager
+from ...manager.outlook import Choice
 from ..patches import Function, Wrapper
 from . import settings
 from .listing import listed_name, path_of, path_of_module
@@ -33,8 +33,8 @@ class _Coming(NamedTuple):
     modules: tuple[Path, ...]
 
     @property
-    def paths(self) -> list[Path]:
-        return [path_of(self.info), *self.modules]
+    def choice(self) -> Choice:
+        return Choice(listed_name(self.info), (path_of(self.info), *self.modules))
 
 
 class Foresight:
@@ -128,13 +128,7 @@ class Foresight:
         return [info for info in infos[place + 1 :] if info and not _is_same(info, current)]
 
     def _expect(self, soon: list[_Coming], later: list[_Coming]) -> None:
-        service, paths = self._manager.service, {path for each in soon for path in each.paths}
-        # A module that stays selected throughout is kept by each switch, and needs no room in the cache.
-        kept = {file.path for file in service.held_files if all(file.path in each.modules for each in soon + later)}
-        service.store.expected = frozenset(path for each in soon + later for path in each.paths) - kept
-        service.prefetcher.cancel(lambda job: job.priority is Priority.FORESEEN and job.path not in paths)
-        for each in soon:
-            self._manager.prefetch(listed_name(each.info), each.paths, Priority.FORESEEN)
+        self._manager.read_for_job([each.choice for each in soon], [each.choice for each in later])
 
 
 def _each_with(modules: tuple[Path, ...], infos: list[Any]) -> list[_Coming]:

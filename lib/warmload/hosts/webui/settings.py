@@ -10,6 +10,7 @@ from ...store.budget import AUTOMATIC
 
 ENABLED = "warmload_enabled"
 RAM_BUDGET = "warmload_ram_budget"
+READ_AHEAD = "warmload_read_ahead"
 STAGING_FOLDER = "warmload_staging_folder"
 STAGING_LIMIT = "warmload_staging_limit"
 
@@ -20,6 +21,8 @@ def register(on_change: Callable[[], None]) -> None:
     budget = shared.OptionInfo(AUTOMATIC, "RAM for warm checkpoints, in GB", section=section, onchange=on_change)
     shared.opts.add_option(ENABLED, enabled.info("off: the web UI's own loader takes over at once"))
     shared.opts.add_option(RAM_BUDGET, budget.info(f"a number, or {AUTOMATIC}; 0 keeps nothing"))
+    ahead = shared.OptionInfo(True, "Read likely checkpoints ahead", section=section, onchange=on_change)
+    shared.opts.add_option(READ_AHEAD, ahead.info("off: a file is read only for a load, Preload or Pin"))
     folder = shared.OptionInfo("", "Staging folder on a fast drive", section=section, onchange=on_change)
     folder.component_args = getattr(shared, "hide_dirs", None)  # As for the host's own folders.
     limit = shared.OptionInfo(str(DEFAULT_LIMIT_GB), "Staging limit, in GB", section=section, onchange=on_change)
@@ -35,6 +38,10 @@ def is_enabled() -> bool:
 
 def ram_budget() -> object:
     return shared.opts.data.get(RAM_BUDGET, AUTOMATIC)
+
+
+def reads_ahead() -> bool:
+    return bool(shared.opts.data.get(READ_AHEAD, True))
 
 
 def staging() -> tuple[object, object]:

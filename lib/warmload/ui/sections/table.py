@@ -16,6 +16,7 @@ _COLUMNS = {
     "precision": "Precision",
     "last_load": "Last load",
 }
+_NOTABLE_SHARE = 0.05
 _BACKGROUND = {READING: "reading…", QUEUED: "queued", STAGING: "being staged…"}
 
 
@@ -82,10 +83,19 @@ def _state(row: Row) -> str:
         "selected" if row.selected and row.state != ACTIVE else "",
         _BACKGROUND.get(row.background or "", ""),
         f"{format_bytes(row.ram_bytes)} in RAM" if row.state in (COLD, STAGED) and row.ram_bytes else "",
+        _in_page_cache(row),
         "staged" if row.staged and row.state != STAGED else "",
     ]
     badges = badge(state, state.capitalize()) + badge("pinned", "Pinned") * row.pinned
     return f'{badges}<span class="warmload-quiet">{", ".join(filter(None, remarks))}</span>'
+
+
+def _in_page_cache(row: Row) -> str:
+    if row.state not in (COLD, STAGED) or row.page_cache_bytes < row.total_size * _NOTABLE_SHARE:
+        return ""
+    return (
+        f"{'' if row.page_cache_is_measured else 'probably '}{format_bytes(row.page_cache_bytes)} in the system's cache"
+    )
 
 
 def _last_load(row: Row) -> str:

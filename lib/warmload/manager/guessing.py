@@ -1,0 +1,48 @@
+"""Reading, unasked, what the user will likely want: after a start, a switch or a job."""
+
+from ..loader.scheduler import Priority
+from .catalog.catalog import Catalog
+from .host import Host
+from .outlook import Outlook
+from .service import Service
+from .warming import Warming
+
+_TRIES = 3  # For each switch. A job may push out what was read, and the disk should come to rest all the same.
+
+
+class Guessing:
+    """Queues the reads of the likeliest next model, and of files that a load from fast storage has not kept."""
+
+    def __init__(self, service: Service, host: Host, catalog: Catalog, outlook: Outlook, warming: Warming) -> None:
+        self._service = service
+        self._host = host
+        self._catalog = catalog
+        self._outlook = outlook
+        self._warming = warming
+        self._surroundings: object = None
+        self._occasion: object = None
+        self._tries = 0
+        self._was_working = False
+
+    def tick(self) -> None:
+        service, outlook = self._service, self._outlook
+        if service.is_loading() or not self._catalog.is_scanned:
+            return
+        models, is_working = self._catalog.models, self._host.is_working()
+        if (surroundings := (id(models), self._host.selected_path(), service.held_files)) != self._surroundings:
+            self._surroundings = surroundings
+            outlook.update()
+        has_finished, self._was_working = self._was_working and not is_working, is_working
+        guesses = outlook.guesses if service.reads_ahead else []
+        occasion = guesses, [report.started_at for report in service.log.reports[:1]], service.store.chosen_budget_bytes
+        if occasion != self._occasion:
+            self._occasion, self._tries = occasion, 0
+            service.prefetcher.cancel(lambda job: job.priority is Priority.GUESS and job.name not in dict(guesses))
+        if not self._tries or (has_finished and self._tries < _TRIES):
+            self._tries += 1
+            for choice in guesses:
+                self._warming.guess(choice, Priority.GUESS)
+        while service.afterwards.unfilled:
+            path = service.afterwards.unfilled.pop()
+            for choice in [choice for choice in outlook.order if path in choice.paths][:1]:
+                self._warming.guess(choice, Priority.REFILL, only=path)

@@ -1,0 +1,114 @@
+"""Which models will be needed, and in what order."""
+
+import threading
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from ..store.forecast import is_browsing, likely_order
+from .catalog.catalog import Catalog
+from .host import Host
+from .modules import Modules
+from .service import Service
+
+_LOADS_A_PRELOAD_LASTS = 3
+
+
+class Choice(NamedTuple):
+    """A model's name and its files, the checkpoint first."""
+
+    name: str
+    paths: tuple[Path, ...]
+
+
+class Outlook:
+    """Tells the cache its order: the running job's models, the selection, preloads, and then the forecast."""
+
+    def __init__(self, service: Service, host: Host, catalog: Catalog, modules: Modules) -> None:
+        self.guesses: list[Choice] = []  # What is worth reading unasked.
+        self.order: list[Choice] = []
+        self._service = service
+        self._host = host
+        self._catalog = catalog
+        self._modules = modules
+        self._lock = threading.RLock()
+        self._job: Sequence[Choice] = ()
+        self._selection: Choice | None = None
+        self._loading: Choice | None = None
+        self._preloads: dict[Choice, int] = {}  # Each with the loads that it has yet to last, the newest last.
+        self._dismissed: set[str] = set()
+        self._checkpoints: dict[str, Path] = {}  # Of this run's loads, which the catalog may not know yet.
+
+    def note_job(self, choices: Sequence[Choice]) -> None:
+        with self._lock:
+            if choices != self._job:
+                self._job = choices
+                self.update()
+
+    def note_selection(self, choice: Choice | None) -> None:
+        with self._lock:
+            self._selection = choice
+            self.update()
+
+    def note_preload(self, choice: Choice) -> None:
+        with self._lock:
+            self._preloads.pop(choice, None)
+            self._preloads[choice] = _LOADS_A_PRELOAD_LASTS
+            self.update()
+
+    def note_eviction(self, name: str) -> None:
+        """The user has no use for it, until it is loaded again."""
+        with self._lock:
+            self._dismissed.add(name)
+            self._preloads = {choice: left for choice, left in self._preloads.items() if choice.name != name}
+            self.update()
+
+    def note_load(self, name: str, paths: Sequence[Path]) -> None:
+        """At its start, and without paths at its end."""
+        with self._lock:
+            self._loading = Choice(name, tuple(paths)) if paths else None
+            if paths:
+                self._selection, self._checkpoints[name] = None, paths[0]
+                self._dismissed.discard(name)
+                preloads = self._preloads.items()
+                self._preloads = {choice: left - 1 for choice, left in preloads if left and choice.name != name}
+            self.update()
+
+    def update(self) -> None:
+        with self._lock:
+            coming = self._selection or self._selected_at_start()
+            current = self._loading or coming
+            names = [report.checkpoint for report in reversed(self._service.log.reports) if not report.error]
+            known = {name: choice for name in set(names) if (choice := self._choice_of(name))}
+            if current is not None:
+                names.append(current.name)
+                known[current.name] = current
+            history = [name for name, _ in groupby(name for name in names if name in known)]
+            likely = [known[name] for name in likely_order(history) if name not in self._dismissed]
+            first = [coming] if coming and not self._loading else []
+            self.order = [*self._job, *first, *reversed(self._preloads), *likely]
+            self._service.store.expect(self._files_to_keep(self.order))
+            following = [choice for choice in likely if choice.name != history[-1]][:1]
+            is_known = bool(self._job or self._selection or self._loading)
+            self.guesses = [] if is_known else first + ([] if is_browsing(history) else following)
+
+    def _files_to_keep(self, order: list[Choice]) -> list[set[Path]]:
+        """A module that the running model holds needs no copy for as long as each model uses it."""
+        held, files = {file.path for file in self._service.held_files}, []
+        for choice in order:
+            held.intersection_update(choice.paths)
+            files.append(set(choice.paths) - held)
+        return files
+
+    def _selected_at_start(self) -> Choice | None:
+        if self._host.active_path() is not None or (path := self._host.selected_path()) is None:
+            return None
+        names = (name for name, model in self._catalog.models.items() if name.endswith(path.name))
+        name = next((name for name in names if self._catalog.models[name].path == path), None)
+        return None if name is None or name in self._dismissed else self._choice_of(name)
+
+    def _choice_of(self, name: str) -> Choice | None:
+        model = self._catalog.models.get(name)
+        path = self._checkpoints.get(name) if model is None else None if model.problem else model.path
+        return None if path is None else Choice(name, (path, *self._modules.paths_of(name)))
