@@ -14,7 +14,7 @@ from .hub.locate import locate
 from .loader.load import Load
 from .loader.retry import retrying_with_room
 from .loader.staging import Staging
-from .store.forecast import REMEMBERED_LOADS, likely_order
+from .store.forecast import REMEMBERED_LOADS, rotation
 from .store.ram import RamStore
 from .system.identity import PathLike
 from .timing.recorder import Recorder
@@ -33,8 +33,9 @@ class WarmCache(RamStore):
         self._history: deque[Path] = deque(maxlen=REMEMBERED_LOADS)
 
     def note_load(self, path: Path) -> None:
+        """A program may load one file again and again, so the least recently used goes first, except in a rotation."""
         self._history.append(path)
-        self.expect([each] for each in likely_order(list(self._history), may_repeat=True))
+        self.expect([each] for each in rotation(list(self._history)))
 
 
 def load_file(

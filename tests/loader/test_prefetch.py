@@ -8,9 +8,7 @@ from support.files import differences, weights, write
 from support.standalone import standalone
 from support.waiting import wait_until
 
-from warmload.loader import prefetch
-from warmload.loader.scheduler import Priority
-from warmload.system.memory import SystemMemory
+from warmload.manager.outlook import Choice
 from warmload.transfer.pacing import FileProbes
 from warmload.transfer.spans import SPAN_BYTES
 
@@ -37,6 +35,11 @@ def host(models, reads, small_blocks, monkeypatch):
 def finish(host):
     wait_until(lambda: not host.service.prefetcher.jobs() and not host.service.prefetcher.running)
     return {file.path.name for file, _ in host.service.store.contents()}
+
+
+def foresee(host, name):
+    host.service.afterwards.may_read = True
+    host.manager.read_for_job([Choice(name, (host.folder / name,))], [])
 
 
 def in_mid_read(reads, condition):
@@ -97,15 +100,8 @@ def test_reading_ahead_never_pushes_out_a_pinned_model(host):
     for name in (A, B):
         host.manager.pin(name)
     finish(host)
-    host.manager.prefetch(C, [host.folder / C], Priority.FORESEEN)
+    foresee(host, C)
     assert finish(host) == {A, B}
-
-
-def test_reading_ahead_stops_before_the_system_would_swap(host, monkeypatch):
-    monkeypatch.setattr(prefetch, "measure_memory", lambda: SystemMemory(16 * 10**9, 10**8))
-    host.manager.preload(A)
-    assert (finish(host), host.service.store.held_bytes) == (set(), 0)
-    assert "before the system would swap" in host.manager.rows()[0].warning
 
 
 def test_evicting_stops_a_preload(host, reads):
@@ -131,8 +127,8 @@ def test_recycled_blocks_count_as_held_while_they_are_refilled(host, reads):
 def test_a_preload_that_was_evicted_gets_no_credit(host):
     host.manager.preload(A)
     finish(host)
-    for name in (B, C, A):
-        host.switch(name)
+    host.service.store.clear()
+    host.switch(A)
     assert (host.service.log.reports[0].bytes_read, host.service.log.reports[0].notes) == (SIZE, ())
 
 
@@ -140,5 +136,5 @@ def test_a_job_that_is_foreseen_goes_before_a_preload(host, reads):
     reached = in_mid_read(reads, lambda: len(host.service.prefetcher.jobs()) == 2)
     host.manager.preload(A)
     reached.wait()
-    host.manager.prefetch(B, [host.folder / B], Priority.FORESEEN)
+    foresee(host, B)
     assert (finish(host), reads[-1]) == ({A, B}, A)

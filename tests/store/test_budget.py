@@ -6,6 +6,7 @@ from warmload.common.units import GIB
 from warmload.store.budget import cache_budget, parse_budget
 from warmload.system import memory
 from warmload.system.memory import SystemMemory, cgroup_limits, measure_memory
+from warmload.system.paging_file import Volume, room_to_grow
 
 SD15, SDXL = 2_130_000_000, 6_940_000_000
 DESKTOP_AND_WEB_UI = 7 * GIB
@@ -15,15 +16,45 @@ def machine(gigabytes, held=0):
     return SystemMemory(gigabytes * GIB, gigabytes * GIB - DESKTOP_AND_WEB_UI - held)
 
 
-@pytest.mark.parametrize(("gigabytes", "sd15", "sdxl"), [(16, 2, 0), (32, 8, 2), (64, 20, 6)])
+@pytest.mark.parametrize(("gigabytes", "sd15", "sdxl"), [(16, 3, 1), (32, 10, 3), (64, 25, 7)])
 def test_how_many_models_stay_warm(gigabytes, sd15, sdxl):
-    budget = cache_budget(machine(gigabytes), 0, 0)
+    budget = cache_budget(machine(gigabytes))
     assert (budget // SD15, budget // SDXL) == (sd15, sdxl)
 
 
-@pytest.mark.parametrize(("gigabytes", "sdxl"), [(16, 0), (32, 1), (64, 5)])
-def test_weights_that_medvram_keeps_in_ram_come_first(gigabytes, sdxl):
-    assert cache_budget(machine(gigabytes), 0, SDXL) // SDXL == sdxl
+@pytest.mark.parametrize(("gigabytes", "sdxl"), [(16, 0), (32, 2), (64, 6)])
+def test_weights_in_ram_count_once_whether_they_are_there_or_on_their_way(gigabytes, sdxl):
+    budget = cache_budget(machine(gigabytes), incoming_bytes=SDXL)
+    assert (budget, budget // SDXL) == (cache_budget(machine(gigabytes, held=SDXL)), sdxl)
+
+
+def test_a_model_that_just_fits_stays_whole_while_free_memory_wavers():
+    reserve = 32 * GIB // 10
+    assert cache_budget(SystemMemory(32 * GIB, reserve - GIB // 8), SDXL) == SDXL
+    assert cache_budget(SystemMemory(32 * GIB, reserve - GIB // 2), SDXL) == SDXL - GIB // 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "free", "growth"),
+    [
+        ([r"?:\pagefile.sys"], 500, 46),
+        ([r"c:\pagefile.sys"], 500, 46),
+        ([r"C:\pagefile.sys 0 0"], 500, 46),
+        ([r"C:\pagefile.sys 0 0"], 12, 10),
+        ([r"s:\pagefile.sys 0 0"], 500, 6),
+        ([r"c:\pagefile.sys 2048 2048"], 500, 0),
+        ([r"c:\pagefile.sys 2048 8192"], 500, 6),
+        ([r"c:\pagefile.sys 1024 1024", r"d:\pagefile.sys 1024 4096 "], 500, 3),
+        ([r"z:\pagefile.sys"], 500, 0),
+        ([""], 500, 0),
+        ([], 500, 0),
+    ],
+)
+def test_a_paging_file_that_can_grow_is_told_from_a_fixed_one(settings, free, growth):
+    def volume_of(letter):
+        return None if letter == "z" else Volume((64 if letter == "s" else 1000) * GIB, free * GIB)
+
+    assert room_to_grow(settings, 16 * GIB, 2 * GIB, volume_of) == growth * GIB
 
 
 def test_filling_the_cache_does_not_shrink_its_budget():
@@ -37,7 +68,7 @@ def test_it_shrinks_under_pressure(chosen):
 
 
 def test_a_chosen_budget_may_use_the_reserve():
-    assert cache_budget(machine(16), 0, 0, SDXL) == SDXL
+    assert cache_budget(machine(16)) < 8 * GIB == cache_budget(machine(16), chosen_bytes=8 * GIB)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from warmload.loader import run
 from warmload.store import ram
 from warmload.system.identity import FileIdentity
 from warmload.transfer.spans import SPAN_BYTES
+from warmload.transfer.transfer import Transfer
 
 SIZE = 2 * 64 * 64 * 2
 
@@ -162,13 +163,23 @@ def test_evicted_blocks_are_reused_without_mixing(tmp_path, monkeypatch, small_b
     assert allocated.count(SPAN_BYTES) == 7
 
 
-def test_an_entry_in_use_outlives_a_lowered_budget(paths):
-    cache = WarmCache(SIZE)
-    sources(cache, paths, [0])
-    with cache.lease(WeightFile.read(FileIdentity.of(paths[0])), {"w0": torch.float16}) as lease:
-        cache.budget_bytes = 0
-        assert lease.entry.blocks
-    assert cache.held_bytes == 0
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_the_cache_gives_way_in_the_middle_of_a_load(tmp_path, small_blocks, monkeypatch, is_warm):
+    path, cache, write_span = write(tmp_path / "a.safetensors", weights()), WarmCache(10**9), Transfer.write
+    if is_warm:
+        load_into(module_for(weights()), path, cache=cache)
+    held = []
+
+    def give_way(*args):
+        cache.budget_bytes = 3 * SPAN_BYTES
+        held.append(cache.held_bytes)
+        write_span(*args)
+
+    monkeypatch.setattr(Transfer, "write", give_way)
+    for source in ("ram" if is_warm else "disk", "disk"):
+        report = load_into(module := module_for(weights()), path, cache=cache)
+        assert (report.source, differences(module, weights()), set(held)) == (source, [], {3 * SPAN_BYTES})
+    assert report.bytes_read < report.bytes_loaded
 
 
 def test_a_replacement_with_the_same_size_and_date_is_noticed(paths):

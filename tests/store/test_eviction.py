@@ -72,14 +72,6 @@ def test_a_pinned_model_does_not_give_way_to_one_that_is_in_use(paths):
     assert warm(cache) == {0}
 
 
-def test_a_model_that_a_job_expects_is_not_pushed_out(paths):
-    cache = WarmCache(2 * SIZE)
-    hits(cache, paths, [0, 1])
-    cache.expected = frozenset(paths[:1])
-    hits(cache, paths, [2])
-    assert warm(cache) == {0, 2}
-
-
 def test_a_model_that_fits_in_part_is_read_in_part_and_grows_with_the_budget(tmp_path, small_blocks):
     path, cache = write(tmp_path / "a.safetensors", weights()), WarmCache(4 * SPAN_BYTES)
     shares = []

@@ -77,6 +77,7 @@ class Gpu:
         self.side_streams = []
         self.pinned = []
         self.registered = {}
+        self.free_bytes = 4 * 2**30
         self.peak_bytes = 0
         self._values = {}
         self._thread = threading.local()
@@ -119,6 +120,9 @@ class Gpu:
         self.pinned.append(torch.empty(nbytes, dtype=torch.uint8))
         return self.pinned[-1]
 
+    def mem_get_info(self, device):
+        return self.free_bytes, 8 * 2**30
+
     def cudart(self):
         return self
 
@@ -128,7 +132,7 @@ class Gpu:
         return 0
 
     def cudaHostUnregister(self, address):  # noqa: N802
-        ctypes.memset(address, 0, self.registered.pop(address))  # A crash if the pages have been freed already.
+        ctypes.string_at(address + self.registered.pop(address) - 1, 1)  # A crash if the pages have been freed already.
 
     # Operators
 

@@ -14,10 +14,11 @@ _MAIN = "import runpy; runpy.run_module('warmload', run_name='__main__')"
 
 
 @contextmanager
-def standalone(folder, *, budget=10**8, dtype=None, state=None):
+def standalone(folder, *, budget=10**8, dtype=None, state=None, reads_ahead=False, device="cpu"):
     with tempfile.TemporaryDirectory() as scratch:
-        host = StandaloneHost(folder, torch.device("cpu"), dtype, state or Path(scratch))
+        host = StandaloneHost(folder, torch.device(device), dtype, state or Path(scratch))
         host.service.store.chosen_budget_bytes = budget
+        host.service.afterwards.may_read = reads_ahead
         host.manager.start()
         try:
             host.manager.catalog.wait_until_known(60)

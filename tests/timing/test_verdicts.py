@@ -98,7 +98,7 @@ def test_wsl_and_network_mounts_are_named(large, slow_disk, monkeypatch, mount, 
         assert words in verdict(host.service, "disk").finding
 
 
-@pytest.mark.parametrize(("budget", "order"), [(10**6, [A]), (15 * 10**6, [A, B, A])])
+@pytest.mark.parametrize(("budget", "order"), [(10**6, [A]), (15 * 10**6, [A, B, A, B])])
 def test_a_cache_that_is_too_small(large, slow_disk, budget, order):
     with standalone(large, budget=budget) as host:
         for name in order:

@@ -211,8 +211,8 @@ def test_a_pinned_entry_goes_up_without_a_copy_and_is_unpinned_on_eviction(check
 def test_blocks_that_cannot_be_pinned_go_through_the_ring(checked_gpu, two_blocks, monkeypatch, obstacle):
     if obstacle == "our limit":
         gc.collect()  # Other tests' caches count towards the limit.
-        ram = 4 * (sum(page_locks._locked.values()) + BLOCK_BYTES)
-        monkeypatch.setattr("warmload.store.ram.measure_memory", lambda: SimpleNamespace(total=ram))
+        ram = 4 * (page_locks.locked_bytes() + BLOCK_BYTES)
+        monkeypatch.setattr("warmload.transfer.page_locks.measure_memory", lambda: SimpleNamespace(total=ram))
     else:
         register = checked_gpu.cudaHostRegister
         checked_gpu.cudaHostRegister = lambda *args: 2 if checked_gpu.registered else register(*args)

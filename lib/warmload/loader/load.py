@@ -239,8 +239,8 @@ class Load:
             self._afterwards.locking.note_gpu(transfer.gpu.card)
         if lease.entry is not None:
             return locking_meanwhile(lease.entry.each_block(), transfer.gpu.card)
-        if self._afterwards is None and lease.snapshot is not None and not lease.snapshot.is_page_locked:
-            return locking_meanwhile(lease.snapshot.blocks, transfer.gpu.card)
+        if self._afterwards is None and lease.excerpt is not None and not lease.excerpt.is_page_locked:
+            return locking_meanwhile(lease.excerpt.blocks, transfer.gpu.card)
         return nullcontext()
 
     def _likely_wanted(self, names: Collection[str], usual: Dtypes) -> Dtypes:
@@ -348,7 +348,7 @@ class Load:
             resources = Resources(
                 file=self.file,
                 transfer=transfer,
-                snapshot=lease.snapshot,
+                excerpt=lease.excerpt,
                 entry=lease.entry,
                 copy=self._copy if plan.origin is Origin.STAGED else None,
                 unpacked=self._unpacked.tensors,

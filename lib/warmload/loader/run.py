@@ -14,7 +14,7 @@ from ..common.errors import ReadStoppedError
 from ..common.units import MIB
 from ..formats.header import StoredTensor
 from ..formats.weight_file import WeightFile
-from ..store.entry import Entry, Snapshot
+from ..store.entry import Entry, Excerpt
 from ..store.staged.checksums import Checker
 from ..store.staged.copy import Copy
 from ..system.drives import Storage
@@ -37,7 +37,7 @@ class Resources:
 
     file: WeightFile
     transfer: Transfer  # Into the model.
-    snapshot: Snapshot | None = None
+    excerpt: Excerpt | None = None
     entry: Entry | None = None  # To fill.
     copy: Copy | None = None
     unpacked: Mapping[str, Tensor] = field(default_factory=dict)
@@ -67,13 +67,13 @@ def run(plan: LoadPlan, resources: Resources) -> Iterator[StepResult]:
 
 
 def _copy_from_ram(plan: LoadPlan, step: Step, resources: Resources) -> StepResult:
-    snapshot, transfer = resources.snapshot, resources.transfer
-    assert snapshot is not None
-    is_read_by_gpu = transfer.only_uploads and snapshot.is_page_locked  # More threads would contend for Python.
+    excerpt, transfer = resources.excerpt, resources.transfer
+    assert excerpt is not None
+    is_read_by_gpu = transfer.only_uploads and excerpt.is_page_locked  # More threads would contend for Python.
     has_gpu = transfer.gpu is not None  # It may still be reading a block that has been handed to it.
-    spans = snapshot.spans(must_fit_buffers=has_gpu and not is_read_by_gpu, lets_go=not has_gpu)
-    with closing(snapshot):
-        stream = Stream(snapshot, spans, transfer, max_readers=1 if is_read_by_gpu else MANY)
+    spans = excerpt.spans(must_fit_buffers=has_gpu and not is_read_by_gpu, lets_go=not has_gpu)
+    with closing(excerpt):
+        stream = Stream(excerpt, spans, transfer, max_readers=1 if is_read_by_gpu else MANY)
         stream.run(resources.on_progress, resources.before_each_read)
     return StepResult(step.origin, stream.reading)
 

@@ -25,7 +25,7 @@ def _are_of_encoder(names: Iterable[str]) -> bool:
 class Entry:
     """A file's tensors in the RAM cache, as a list of large blocks. No model ever shares their storage.
 
-    It may be cut back at any time, also while it is filled. Loads therefore read from a `Snapshot`.
+    It may be cut back at any time, also while it is filled. Loads therefore read from an `Excerpt`.
     """
 
     def __init__(self, file: WeightFile, wanted: Dtypes) -> None:
@@ -121,7 +121,7 @@ class Entry:
             self._arrived.append((kept.name, (piece.end - piece.start) // dtype.itemsize * kept.dtype.itemsize))
 
 
-class Snapshot:
+class Excerpt:
     """Some tensors of an entry, as the source of one stream. They outlast the entry's being cut back."""
 
     depth = RAM_DEPTH

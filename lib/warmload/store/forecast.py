@@ -1,6 +1,7 @@
 """Which models come next, judged by what has followed the latest one before, and how lately."""
 
 from collections.abc import Collection, Hashable, Sequence
+from itertools import groupby
 from typing import TypeVar
 
 Model = TypeVar("Model", bound=Hashable)
@@ -15,11 +16,11 @@ _LOOK_AHEAD = 16
 _BROWSING_LOADS = 4
 
 
-def likely_order(history: Sequence[Model], *, may_repeat: bool = False) -> list[Model]:
+def likely_order(history: Sequence[Model]) -> list[Model]:
     """Each model of `history`, which has the oldest load first, in the order in which they will likely be needed.
 
-    It follows the likeliest path, so that in a rotation the least recently used model comes first. Unless the latest
-    one `may_repeat`, it is running, and comes after all that have a fair chance of being next.
+    It follows the likeliest path, so that in a rotation the least recently used model comes first. The latest one is
+    running, and comes after all that have a fair chance of being next.
     """
     recency: dict[Model, float] = {}
     followers: dict[Model, list[Model]] = {}
@@ -35,7 +36,7 @@ def likely_order(history: Sequence[Model], *, may_repeat: bool = False) -> list[
                 chances[model] += _HABIT_WEIGHT * _HABIT**age
         return chances
 
-    rivals = {} if may_repeat or not history else chances_after(history[-1], history[-1:])
+    rivals = chances_after(history[-1], history[-1:]) if history else {}
     contenders = {model for model, chance in rivals.items() if chance >= _FAIR_CHANCE * max(rivals.values())}
     order: list[Model] = []
     while len(order) < min(len(recency), _LOOK_AHEAD):
@@ -43,6 +44,14 @@ def likely_order(history: Sequence[Model], *, may_repeat: bool = False) -> list[
         chances = chances_after((order or history)[-1], {*order, *must_wait})
         order.append(max(chances, key=chances.__getitem__))
     return order + [model for model in recency if model not in order]
+
+
+def rotation(history: Sequence[Model]) -> list[Model]:
+    """If the latest model has come back in its old turn, those of the last round in theirs. Otherwise none."""
+    loads = [model for model, _ in groupby(history)]
+    turns = [index for index, model in enumerate(loads[:-1]) if model == loads[-1]]
+    is_in_turn = turns and (not turns[-1] or loads[turns[-1] - 1] == loads[-2])
+    return loads[turns[-1] + 1 :] if is_in_turn and history[-2] != history[-1] else []
 
 
 def is_browsing(history: Sequence[Model]) -> bool:

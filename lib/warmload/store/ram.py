@@ -18,7 +18,7 @@ from ..system.memory import SystemMemory, measure_memory
 from ..system.raw import allocate
 from ..transfer.page_locks import unlock
 from .budget import cache_budget, explain_budget, is_under_pressure
-from .entry import BLOCK_BYTES, Entry, Snapshot
+from .entry import BLOCK_BYTES, Entry, Excerpt
 from .layout import Dtypes, dtypes_of
 
 
@@ -26,7 +26,7 @@ from .layout import Dtypes, dtypes_of
 class Lease:
     """What the cache has for a load, and the room that it gives it. The empty lease stands for no cache."""
 
-    snapshot: Snapshot | None = None  # Of those cached tensors that the load needs.
+    excerpt: Excerpt | None = None  # Of those cached tensors that the load needs.
     is_hit: bool = False  # It has all that the load needs.
     cached: frozenset[str] = frozenset()
     entry: Entry | None = None  # The one that the load fills.
@@ -220,8 +220,8 @@ class RamStore:
             return None, Lease(lacking_bytes=lacking_bytes)
         entry = max(offers, key=lambda entry: len(offers[entry]))
         cached = offers[entry]
-        snapshot = Snapshot(entry, cached.intersection(needed))
-        return entry, Lease(snapshot, len(cached) == len(asked), cached, lacking_bytes=lacking_bytes)
+        excerpt = Excerpt(entry, cached.intersection(needed))
+        return entry, Lease(excerpt, len(cached) == len(asked), cached, lacking_bytes=lacking_bytes)
 
     def _make_room_for(self, entry: Entry, needed: Dtypes) -> Lease:
         whole_layout, earlier = entry.layout, self._usable(entry.identity)
@@ -232,7 +232,7 @@ class RamStore:
             return Lease(lacking_bytes=entry.whole_bytes)
         held = entry.inherited if was_lost else entry.layout
         return Lease(
-            Snapshot(entry, entry.inherited.intersection(needed)),
+            Excerpt(entry, entry.inherited.intersection(needed)),
             cached=entry.inherited,
             entry=entry,
             room=frozenset(entry.layout) - entry.inherited,
@@ -309,7 +309,7 @@ class RamStore:
                 self._entries.remove(entry)
 
     def _tidy(self) -> None:
-        """Even an entry that is in use gives way, since a load reads from a snapshot."""
+        """Even an entry that is in use gives way, since a load reads from an excerpt."""
         self._cut(self._entries, 0)
 
     def _cut(self, victims: list[Entry], room_bytes: int) -> list[Tensor]:
