@@ -90,7 +90,7 @@ class Outlook:
             self.order = [*self._job, *first, *reversed(self._preloads), *likely]
             self._service.store.expect(self._files_to_keep(self.order))
             following = [choice for choice in likely if choice.name != history[-1]][:1]
-            is_known = bool(self._job or self._selection or self._loading)
+            is_known = self._job or self._loading or (self._selection and self._host.active_path())
             self.guesses = [] if is_known else first + ([] if is_browsing(history) else following)
 
     def _files_to_keep(self, order: list[Choice]) -> list[set[Path]]:

@@ -7,11 +7,13 @@ PIN_SHARED_MEMORY = False
 
 
 class LoadedModel:
+    may_move = False
+
     def __init__(self, model):
         self.model = model
 
     def model_unload(self, avoid_model_moving=False):
-        assert avoid_model_moving
+        assert avoid_model_moving or self.may_move
 
 
 def load_models_gpu(models):
