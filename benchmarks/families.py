@@ -7,106 +7,50 @@ A1111's switch is the request that selects. The forks put work off, so theirs is
 """
 
 import argparse
-import json
 import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
-
-import httpx
-import psutil
 
 from bars import Bar, report
 from warmload.cli.benchmark.baselines import PlainRead
 from warmload.common.units import MIB
 from warmload.formats.shards import find_model, header_of
 from warmload.system.page_cache import drop_from_page_cache
+from web_ui import IMAGE, Selection, WebUi, read_selections
 
 _FORK_BARS = (1 / 5, 1 / 3)
 _WARM_BARS = {"a1111": (None, 1.0), "forge": _FORK_BARS, "reforge": _FORK_BARS, "neo": _FORK_BARS}
 _HARD_DISK_BAR = 1.1
 _MEMORY_BAR = 512 * MIB  # Or twice the largest tensor.
-_HASH_WAIT_SECONDS = 1800
-_IMAGE = {"prompt": "a lighthouse", "seed": 1, "steps": 1, "width": 64, "height": 64, "sampler_name": "Euler"}
 
 
-@dataclass(frozen=True)
-class Selection:
-    checkpoint: str
-    modules: list[str]
-    request: dict[str, Any]
-
-
-class Host:
+class Host(WebUi):
     def __init__(self, url: str, kind: str, *, new_prompts: bool) -> None:
-        self._client = httpx.Client(base_url=url, timeout=1800, trust_env=False)
-        self._draws, self._takes_modules = kind != "a1111", kind in ("forge", "neo")
+        super().__init__(url)
+        self._draws = kind != "a1111"
         self._prompt_numbers = count() if new_prompts else None
-
-    def set(self, **options: object) -> float:
-        return self._time("/sdapi/v1/options", options)
 
     def load(self, selection: Selection) -> float:
         """In the forks, with the first image."""
-        modules = {"forge_additional_modules": selection.modules} if self._takes_modules else {}
-        return self.set(sd_model_checkpoint=selection.checkpoint, **modules) + self._draw(selection)
+        return self.select(selection) + self._draw(selection)
 
     def switch(self, selection: Selection, source: str | None = None) -> float:
-        """The host answers "success" whatever happened, so the outcome is checked."""
         began = time.time()
         seconds = self.load(selection) - self._draw(selection)
-        if not self._get("/sdapi/v1/options")["sd_model_checkpoint"].startswith(selection.checkpoint):
-            sys.exit(f"{selection.checkpoint} did not load.")
+        self.check_selected(selection)
         if source is not None and (load := self.load_since(began))["source"] != source:
             sys.exit(f"{selection.checkpoint} came from {load['source']}, not {source}. Do both selections fit in RAM?")
         return seconds
 
-    def load_since(self, moment: float) -> Any:
-        load = self._get("/warmload/v1/loads")[0]
-        if load["started_at"] < moment or load["error"]:
-            sys.exit(load["error"] or "Warmload did not list the switch.")
-        return load
-
-    def files(self, selection: Selection) -> list[Path]:
-        listed = self._get("/sdapi/v1/sd-modules") if selection.modules else []
-        paths = {module["model_name"]: module["filename"] for module in listed}
-        return [Path(self._entry(selection)["filename"]), *(Path(paths[name]) for name in selection.modules)]
-
-    def wait_for_hash(self, selection: Selection) -> None:
-        deadline = time.monotonic() + _HASH_WAIT_SECONDS
-        while self._entry(selection)["sha256"] is None:
-            if time.monotonic() > deadline:
-                sys.exit(f"{selection.checkpoint} got no hash. Start the host without --no-hashing.")
-            time.sleep(0.2)
-
-    @property
-    def process(self) -> psutil.Process:
-        port = self._client.base_url.port
-        listeners = (c for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr and c.laddr.port == port)
-        return psutil.Process(next(listeners).pid)
-
-    def _entry(self, selection: Selection) -> Any:
-        return next(m for m in self._get("/sdapi/v1/sd-models") if m["title"].startswith(selection.checkpoint))
-
     def _draw(self, selection: Selection) -> float:
-        request = _IMAGE | selection.request
+        prompt = (IMAGE | selection.request)["prompt"]
         if self._prompt_numbers is not None:
-            request["prompt"] = f"{request['prompt']} {next(self._prompt_numbers)}"
-        return self._time("/sdapi/v1/txt2img", request) if self._draws else 0.0
-
-    def _time(self, path: str, request: object) -> float:
-        began = time.perf_counter()
-        response = self._client.post(path, json=request)
-        if not response.is_success:
-            sys.exit(f"{response.url} answered {response.text}")
-        return time.perf_counter() - began
-
-    def _get(self, path: str) -> Any:
-        return self._client.get(path).raise_for_status().json()
+            prompt = f"{prompt} {next(self._prompt_numbers)}"
+        return self.draw(selection, prompt=prompt).seconds if self._draws else 0.0
 
 
 def warm_switches(stock: Host, warm: Host, pair: list[Selection], runs: int, limit: float | None) -> Iterator[Bar]:
@@ -192,14 +136,7 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=5, help="in each direction")
     parser.add_argument("--slow-runs", type=int, default=3)
     options = parser.parse_args()
-    table = json.loads(options.selections.read_text())
-
-    def selections(key: str) -> list[Selection]:
-        if key not in table:
-            parser.error(f"{options.selections} has no {key}. It has {', '.join(table)}.")
-        entry = table[key]
-        return [Selection(name, entry.get("modules", []), entry.get("request", {})) for name in entry["checkpoints"]]
-
+    selections = partial(read_selections, options.selections)
     stock, warm = (
         Host(url, options.host, new_prompts=options.new_prompts) for url in (options.stock, options.warmload)
     )
