@@ -1,7 +1,6 @@
 """Switches that a request makes in the stand-in of A1111, and faults of the VAE and the hash."""
 
 import hashlib
-import threading
 from functools import partial
 
 import pytest
@@ -121,19 +120,6 @@ def test_what_a_second_pass_has_read_is_warm_for_an_ordinary_switch(models):
         host.draw()
         host.select(FULL)
         assert host.last_load.source == "ram"
-
-
-def test_a_refiner_has_its_hash_by_the_next_image(models, monkeypatch):
-    with start(models, A) as host:
-        may_end, run, wait = threading.Event(), hashing.HashJob.run, hashing.HashJob.wait
-        host.draw()
-        monkeypatch.setattr(hashing.HashJob, "run", lambda job: may_end.wait(60) and run(job))
-        host.draw(while_preparing=partial(host.second_pass, FULL))
-        monkeypatch.setattr(hashing.HashJob, "wait", lambda job, timeout=None: may_end.set() or wait(job, timeout))
-        host.draw()
-        title = host.sd_models.checkpoint_aliases[FULL].title
-        may_end.set()
-        assert title == f"{FULL} [{short_hash(models / FULL)}]"
 
 
 @pytest.mark.parametrize("recovers", [True, False])

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import threading
 import time
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
@@ -160,20 +159,6 @@ def test_the_rest_of_a_hash_waits_for_the_hosts_own_reads(kind, models, monkeypa
         monkeypatch.setattr(hashing, "read_at", read_at)
         host.shared.state.end()
         wait_until(lambda: host.sd_models.checkpoint_aliases[D].sha256)
-
-
-def test_a_switch_waits_only_once_for_a_hash_that_is_nearly_done(kind, models, monkeypatch):
-    with start(kind, models) as host:
-        waits, may_end, run = [], threading.Event(), hashing.HashJob.run
-        with monkeypatch.context() as patch:
-            patch.setattr(hashing.HashJob, "run", lambda job: may_end.wait(60) and run(job))
-            patch.setattr(hashing.HashJob, "was_given_everything", True)
-            patch.setattr(hashing.HashJob, "wait", lambda job, timeout: waits.append(timeout))
-            host.select(B)
-            getattr(host.sd_models, "forge_model_reload", lambda: None)()
-        may_end.set()
-        assert len(waits) == 1
-        assert host.draw()[1] == hashlib.sha256((models / B).read_bytes()).hexdigest()[:10]
 
 
 def test_the_hosts_list_follows_the_folder_between_jobs_and_keeps_its_entries(kind, models, monkeypatch):

@@ -4,7 +4,6 @@ import importlib
 import sys
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -62,8 +61,8 @@ class Fork(Host):
             entry.refresh_model_loading_parameters(refresh=False)
         entry.refresh_model_loading_parameters()
 
-    def draw(self, lora=None, **request):
-        return self.processing.process_images(SimpleNamespace(lora=lora, **request))
+    def request(self, lora=None, **fields):
+        return self.processing.StableDiffusionProcessing(lora=lora, **fields)
 
     def switch(self, name=None, lora=None, **options):
         self.select(name, **options)

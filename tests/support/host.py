@@ -9,7 +9,6 @@ import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from fastapi import FastAPI
@@ -78,8 +77,11 @@ class Host:
         self.sd_models.reload_model_weights()
 
     def draw(self, lora=None, **request):
+        return self.processing.process_images(self.request(lora, **request))
+
+    def request(self, lora=None, **fields):
         defaults = {"override_settings": {}, "override_settings_restore_afterwards": True}
-        return self.processing.process_images(SimpleNamespace(lora=lora, **defaults | request))
+        return self.processing.StableDiffusionProcessing(lora=lora, **defaults | fields)
 
     def second_pass(self, name):
         """What a refiner or hires pass does."""

@@ -132,7 +132,7 @@ def test_hashing(models, monkeypatch):
     monkeypatch.setattr(hashing, "hashlib", SimpleNamespace(sha256=slow_digest))
     with start(models, A) as host:
         host.draw()
-        assert host.last_load.phases[-1].name == "Wait for the hash before the first image"
+        assert host.last_load.phases[-1].name == "Wait for the hash before the first infotext"
         assert "--no-hashing" in verdict(host.adapter.service, "hash").remedy
 
 

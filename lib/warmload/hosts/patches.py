@@ -9,6 +9,8 @@ from typing import Any
 Function = Callable[..., Any]
 Wrapper = tuple[Any, str, Function]  # An owner, the name of its function, and our handler.
 
+_ABSENT = object()
+
 
 @dataclass
 class _Patch:
@@ -28,6 +30,7 @@ class Patches:
 
     def __init__(self) -> None:
         self._patches: dict[tuple[Any, str], _Patch] = {}
+        self._replaced: dict[tuple[Any, str], tuple[Any, Any]] = {}  # What was there, and our value.
 
     def wrap(self, owner: Any, name: str, handler: Function) -> None:
         """`handler` is called with the original function, followed by the call's own arguments."""
@@ -46,7 +49,22 @@ class Patches:
         patch = self._patches[owner, name] = _Patch(current, wrapper, handler)
         setattr(owner, name, wrapper)
 
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        """Sets an attribute of a class or module until `undo`. It need not have had one."""
+        current = vars(owner).get(name, _ABSENT)
+        before, ours = self._replaced.get((owner, name), (current, current))
+        self._replaced[owner, name] = (before if current is ours else current, value)
+        setattr(owner, name, value)
+
     def undo(self) -> None:
+        for (owner, name), (before, ours) in self._replaced.items():
+            if vars(owner).get(name) is not ours:
+                continue
+            if before is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
+        self._replaced.clear()
         for (owner, name), patch in list(self._patches.items()):
             patch.handler = None
             if getattr(owner, name) is patch.wrapper:

@@ -170,7 +170,7 @@ def _surplus(report: LoadReport) -> Iterator[Verdict]:
         yield Verdict(
             "ema",
             f"{format_bytes(evidence.ema_bytes)} of the file are EMA weights, which no image uses. The switch skips "
-            "them, but they are read once for the hash, which the first image waits for.",
+            "them, but they are read once for the hash, which the first infotext waits for.",
             "Use pruned versions of models, which Optimise in the table writes.",
             evidence.read_seconds * evidence.ema_bytes / evidence.read_bytes,
         )

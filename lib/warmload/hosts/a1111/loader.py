@@ -67,7 +67,6 @@ class A1111Loader:
             if checks.VAE in state.lacks and not model.loaded_vae_file:  # Its VAE has since been taken away.
                 raise checks.no_vae(model.sd_checkpoint_info, state.lacks)
             state.refresh_empty_prompt(model)
-            self._adapter.wait_for_hash(model)
         with self._request.generating():
             yield
 
@@ -86,9 +85,6 @@ class A1111Loader:
             forced_reload |= model is not None and sd_models.check_fp8(model) != devices.fp8
             forced_reload |= recovery.is_mixture(model) or self._holds_leftovers(wanted)
             if forced_reload or model is None or model.sd_model_checkpoint != wanted.filename:
-                if model is not None and self._displaced is not None and self._request.is_under_way:
-                    # The next infotext names it by its hash.
-                    self._adapter.hashes.wait_for(model.sd_checkpoint_info.filename)
                 model = self._reload(original, wanted, forced_reload)
             else:
                 model = original(sd_model, wanted, False)

@@ -83,8 +83,6 @@ class ForkLoader:
 
     @contextmanager
     def generating(self) -> Iterator[None]:
-        if hasattr(model := sd_models.model_data.sd_model, "sd_checkpoint_info"):
-            self._adapter.wait_for_hash(model)
         yield
 
     def _begin(self, call: SwitchCall[Any], recorder: Recorder, service: Service, hashes: Hashes) -> ForkSwitch:

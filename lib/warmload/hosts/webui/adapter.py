@@ -2,7 +2,6 @@
 
 import pkgutil
 import sys
-import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import cache, partial
@@ -17,18 +16,15 @@ from ...manager.staging_options import parse_staging
 from ...store import locking
 from ...store.budget import parse_budget
 from ...system.stalls import STALL_LIMIT
-from ...timing.report import HASH
 from ..patches import Function, Patches, Wrapper
 from ..specs import HostSpec
-from . import choices, foresight, settings, web
+from . import choices, foresight, infotexts, settings, web
 from .hashes import Hashes
 from .host import WebUiHost
-from .listing import listed_name
 from .seams import Seams, first_difference
 from .transaction import SwitchTransaction
 
 _HOSTS_PACKAGE = __name__.rsplit(".", 2)[0]
-_NOTABLE_WAIT_SECONDS = 0.05
 
 
 class Loader(Protocol):
@@ -56,6 +52,7 @@ class Adapter:
         self.spec = spec
         self.service = Service()
         self.hashes = Hashes(self.service, retitles_selection=spec.retitles_selection)
+        self.infotexts = infotexts.Infotexts(self.hashes, self.service.log)
         self.host = WebUiHost(spec.name, spec.extensions, self.service, self.hashes)
         self.host.sorts_choices = spec.dropdown_is_sorted
         self.host.pairs_vaes_by_name = spec.pairs_vaes_by_name
@@ -74,6 +71,8 @@ class Adapter:
                 (timer.Timer, "record", self.transaction.timer.record_step),
                 (processing, "process_images_inner", self._generate),
             ]
+            if self.has(infotexts.SEAMS, "sampling waits for a new file's hash"):
+                self.infotexts.install(self.patches)
         if self.has(foresight.SEAMS, "a job's next checkpoint is not read ahead"):
             wrappers += self.host.foresight.wrappers()
         if self.has(choices.SEAMS, "an API client may not hear of a refusal"):
@@ -141,21 +140,8 @@ class Adapter:
     def _generate(self, original: Function, p: Any, *args: Any, **kwargs: Any) -> Any:
         self._apply_settings()
         self.service.locking.before_job(_pixels_at_once(p))
-        with self.loader.generating(), self.host.foresight.generating(p):
+        with self.loader.generating(), self.infotexts.generating(p), self.host.foresight.generating(p):
             return original(p, *args, **kwargs)
-
-    def wait_for_hash(self, model: Any) -> None:
-        """The host reads the hash first of all when it generates. The wait counts towards the model's load."""
-        info, began = model.sd_checkpoint_info, time.perf_counter()
-        self.hashes.wait_for(info.filename)
-        self.hashes.repeat_if_failed(info)
-        self.hashes.require_no_hole(info)
-        seconds, log = time.perf_counter() - began, self.service.log
-        if seconds >= _NOTABLE_WAIT_SECONDS and log.reports and log.reports[0].checkpoint == listed_name(info):
-            phase = "Wait for the hash before the first image"
-            log.amend(log.reports[0].started_at, lambda report: report.followed_by(phase, seconds, 0, HASH))
-        if not model.sd_model_hash and not shared.cmd_opts.no_hashing:  # Otherwise an image needs nothing of the drive.
-            self.hashes.label(model)
 
 
 def _pixels_at_once(request: Any) -> float:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,6 @@ from ..patches import Function
 STORE = "warmload-hashed-files-1"  # A section of the host's own cache. The number is the format's version.
 
 _CHECKPOINTS = "checkpoint/"
-_BRIEF_WAIT_SECONDS = 0.25
 
 
 @dataclass
@@ -39,11 +38,13 @@ class Hashes:
 
     def __init__(self, service: Service, *, retitles_selection: bool) -> None:
         """A1111 writes the hash into the name of the selected checkpoint. The forks leave that alone."""
+        self.on_finished: Callable[[], None] = lambda: None
         self._retitles_selection = retitles_selection
         self._service = service
         self._lock = threading.RLock()
         self._pending: dict[str, _Pending] = {}  # By file name.
         self._failed: dict[str, FileIdentity] = {}
+        self._computed: dict[FileIdentity, str] = {}
         self._deferring = threading.local()
 
     def begin(self, info: Any, file: FileIdentity) -> HashJob | None:
@@ -64,6 +65,7 @@ class Hashes:
         if shared.cmd_opts.no_hashing or hashes.sha256_from_cache(info.filename, _key(info)):
             return None
         if sha256 := self._service.staged_sha256(file):
+            self._computed[file] = sha256
             _remember(info, file, modified, sha256)
             return None
         job = HashJob(self._service.scheduler, file, partial(self._on_done, info.filename))
@@ -102,12 +104,26 @@ class Hashes:
                 cache.cache(STORE)[title] = FileIdentity.of(filename).stamp
         return sha256
 
-    def wait_for(self, filename: str) -> None:
+    def hurry(self, filename: str) -> HashJob | None:
         """The job then reads even during a switch, which may be the very thing that waits."""
-        if (pending := self._pending.get(filename)) is not None:
-            pending.job.finish()
-            pending.job.hurry()
-            pending.job.wait()
+        if (pending := self._pending.get(filename)) is None:
+            return None
+        pending.job.finish()
+        pending.job.hurry()
+        return pending.job
+
+    def wait_for(self, filename: str) -> None:
+        if (job := self.hurry(filename)) is not None:
+            job.wait()
+
+    def unfinished(self) -> dict[str, FileIdentity]:
+        """The files whose hash is under way or has failed, by name."""
+        with self._lock:
+            return self._failed | {filename: pending.job.file for filename, pending in self._pending.items()}
+
+    def short_hash(self, file: FileIdentity) -> str | None:
+        """Of a file that was once `unfinished`, whatever has its name by now."""
+        return self._computed.get(file, "")[:10] or None
 
     def require_no_hole(self, info: Any) -> None:
         """The hash reads what the load did not, and may have found one in the running model's file."""
@@ -134,14 +150,11 @@ class Hashes:
         return filename in self._pending
 
     def catch_up(self, model: Any) -> None:
-        """Labels a model that was loaded while its hash was deferred, if that is done or nearly so."""
-        pending = self._pending.get(model.sd_checkpoint_info.filename)
-        if pending is not None and pending.job.was_given_everything:
-            pending.job.wait(_BRIEF_WAIT_SECONDS)
+        """Labels a model that was loaded while its hash was deferred, if that is done."""
         self.label(model)
 
     def label(self, model: Any) -> None:
-        """The same without waiting, for a model that was off the host's list when its hash ended."""
+        """For a model that was off the host's list when its hash ended."""
         with self._lock:
             self._label(model.sd_checkpoint_info, [model])
 
@@ -152,6 +165,7 @@ class Hashes:
                 return
             try:
                 if job.sha256 is not None:
+                    self._computed[job.file] = job.sha256
                     _remember(pending.info, job.file, pending.modified, job.sha256)
                 else:
                     self._failed[filename] = job.file
@@ -159,6 +173,7 @@ class Hashes:
                 del self._pending[filename]
             if job.sha256 is not None:  # Labelling asks for the file's date, and its drive may be what failed.
                 self._label(pending.info, _loaded_models())
+        self.on_finished()
 
     def _label(self, info: Any, models: list[Any]) -> None:
         """Does what the host's loader would have done with the hash."""

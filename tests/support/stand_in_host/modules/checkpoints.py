@@ -18,7 +18,7 @@ class CheckpointInfo:
     def __init__(self, filename):
         self.filename = str(filename)
         self.name = self.title = self.short_title = os.path.basename(filename)
-        self.model_name = self.name
+        self.model_name = self.name_for_extra = self.name
         self.is_safetensors = self.name.endswith(".safetensors")
         self.ids = [self.name]
         with suppress(FileNotFoundError):  # The hosts take their old, short hash here.
@@ -31,7 +31,7 @@ class CheckpointInfo:
         self.sha256 = hashes.sha256(self.filename, f"checkpoint/{self.name}")
         if self.sha256:
             self.shorthash = self.sha256[:10]
-            self.title = f"{self.name} [{self.shorthash}]"
+            self.title = self.short_title = f"{self.name} [{self.shorthash}]"
             checkpoint_aliases[self.title] = self
         return self.sha256 and self.shorthash
 

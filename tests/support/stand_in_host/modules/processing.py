@@ -1,11 +1,17 @@
 import hashlib
+import os
 
-from modules import network, scripts, sd_models, sd_samplers_common, sd_vae, shared
+from modules import network, paths, requests, scripts, sd_models, sd_samplers_common, sd_vae, shared
+from modules.requests import Processed, StableDiffusionProcessing
 from support.files import raw_bytes
 
 
-class StableDiffusionProcessingTxt2Img:
+class StableDiffusionProcessingTxt2Img(StableDiffusionProcessing):
     cached_c, cached_uc, cached_hr_c, cached_hr_uc = [None], [None], [None], [None]
+
+
+def create_infotext(p):
+    return requests.describe(p)
 
 
 def process_images(p):
@@ -28,9 +34,19 @@ def process_images(p):
 
 
 def process_images_inner(p):
+    image = None
+    for batch in requests.batches(p):
+        if batch == 0:
+            with open(os.path.join(paths.data_path, "params.txt"), "w", encoding="utf8") as file:
+                file.write(Processed(p).infotext(p))
+        sd_samplers_common.sample(p)
+        image = _draw(p)
+        requests.save(p)
+    return image, Processed(p).sd_model_hash
+
+
+def _draw(p):
     """The "image" is a digest of everything that a real one would depend on."""
-    model_hash = sd_models.model_data.sd_model.sd_model_hash
-    sd_samplers_common.sample(p)
     model = sd_models.model_data.sd_model
     network.apply_lora(model, p.lora)
     image = hashlib.sha256(model.used_config.encode())
@@ -38,4 +54,4 @@ def process_images_inner(p):
         image.update(f"{name} {tensor.dtype} {tensor.device} {tensor.stride()}".encode() + raw_bytes(tensor))
     if shared.opts.pad_cond_uncond:
         image.update(model.cond_stage_model_empty_prompt)
-    return image.hexdigest(), model_hash
+    return image.hexdigest()

@@ -22,6 +22,8 @@ class Options:
             "pad_cond_uncond": False,
             "fp8_storage": False,
             "sd_vae": None,
+            "add_model_hash_to_info": True,
+            "samples_filename_pattern": "image",
         }
 
     def __getattr__(self, name):

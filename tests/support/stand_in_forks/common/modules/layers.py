@@ -137,8 +137,7 @@ class Engine:
 
 
 def draw(engine, lora, load_models_gpu):
-    """A digest of every weight that an image would depend on, and the infotext's hash."""
-    model_hash = engine.sd_model_hash
+    """A digest of every weight that an image would depend on."""
     if engine.current_lora_hash != str(lora or []):
         engine.current_lora_hash = str(lora or [])
         engine.forge_objects_after_applying_lora = objects = copy.copy(engine.forge_objects_original)
@@ -157,7 +156,7 @@ def draw(engine, lora, load_models_gpu):
             digest.update(f"{key} {tensor.dtype}".encode() + raw_bytes(tensor))
         for name in ("weight_function", "scales"):
             digest.update(str([getattr(layer, name, None) for layer in patcher.model.modules()]).encode())
-    return digest.hexdigest(), model_hash
+    return digest.hexdigest()
 
 
 def merge(model, key, strength):

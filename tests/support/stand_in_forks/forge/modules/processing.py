@@ -1,6 +1,9 @@
+import os
+
 import torch
 from backend import memory_management
-from modules import layers, sd_models, sd_samplers_common
+from modules import layers, paths, requests, sd_models, sd_samplers_common
+from modules.requests import Processed, StableDiffusionProcessing  # noqa: F401
 from modules.sd_models import forge_model_reload
 
 need_global_unload = False
@@ -10,6 +13,10 @@ def apply_circular_forge(model, tiling_enabled):
     model.tiling_enabled = tiling_enabled
 
 
+def create_infotext(p):
+    return requests.describe(p)
+
+
 def process_images(p):
     forge_model_reload()
     return process_images_inner(p)
@@ -17,5 +24,12 @@ def process_images(p):
 
 @torch.inference_mode()
 def process_images_inner(p):
-    sd_samplers_common.sample(p)
-    return layers.draw(sd_models.model_data.sd_model, p.lora, memory_management.load_models_gpu)
+    image = None
+    for batch in requests.batches(p):
+        if batch == 0:
+            with open(os.path.join(paths.data_path, "params.txt"), "w", encoding="utf8") as file:
+                file.write(Processed(p).infotext(p))
+        sd_samplers_common.sample(p)
+        image = layers.draw(sd_models.model_data.sd_model, p.lora, memory_management.load_models_gpu)
+        requests.save(p)
+    return image, Processed(p).sd_model_hash

@@ -52,6 +52,7 @@ def load_model(checkpoint_info=None, already_loaded_state_dict=None, forced_relo
     state_dict = already_loaded_state_dict or get_checkpoint_state_dict(info, Timer())
     model = forge_loader.load_model_for_a1111(timer=Timer(), checkpoint_info=info, state_dict=state_dict)
     model.filename, model_data.sd_model, loaded[:0] = info.filename, model, [model]
+    shared.opts.data["sd_checkpoint_hash"] = info.sha256
     sd_vae.load_vae(model)
     script_callbacks.model_loaded_callback(model)
     return model
