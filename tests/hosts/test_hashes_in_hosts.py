@@ -194,6 +194,10 @@ def test_an_interrupted_job_waits_only_if_it_has_an_image(as_in_stock):
     assert as_in_stock(play) == [B]
 
 
+def test_reload_ui_during_sampling_leaves_the_job_its_hash(as_in_stock):
+    as_in_stock(lambda host, gate: host.draw(while_sampling=host.unload_scripts))
+
+
 def test_without_hashing_nothing_waits(as_in_stock):
     def play(host, gate):
         host.shared.cmd_opts.no_hashing = True

@@ -90,6 +90,7 @@ class Adapter:
         """Gives the loader back."""
         self.host.manager.stop()
         with self.transaction.lock:
+            self.infotexts.settle()
             self.patches.undo()
 
     def has(self, seams: Seams, or_else: str) -> bool:

@@ -4,11 +4,12 @@ import ast
 import inspect
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from modules import processing, sd_models, shared
 
+from ...common.errors import CheckpointError
 from ...system.identity import FileIdentity
 from ...timing.log import LoadLog
 from ...timing.report import HASH
@@ -52,8 +53,8 @@ class Infotexts:
     def __init__(self, hashes: Hashes, log: LoadLog) -> None:
         self._hashes = hashes
         self._log = log
-        self._depth = 0
-        self._params = ParamsFile(hashes.short_hash, is_nested=lambda: self._depth > 1)
+        self._requests: list[Any] = []  # Those under way. Extensions nest them.
+        self._params = ParamsFile(hashes.short_hash, is_nested=lambda: len(self._requests) > 1)
         hashes.on_finished = self._params.complete
 
     def install(self, patches: Patches) -> None:
@@ -63,19 +64,27 @@ class Infotexts:
         if KNOWN_WRITE in ast.unparse(definitions("modules.processing")["process_images_inner"]):
             patches.replace(processing, "open", self._params.open)
 
+    def settle(self) -> None:
+        """Before the patches are undone. A job that is under way, or about to begin, can no longer wait later."""
+        if (info := getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)) is not None:
+            self._hashes.wait_for(info.filename)
+        for p in list(self._requests):
+            with suppress(CheckpointError):
+                getattr(p, _FIELD, None)
+
     @contextmanager
     def generating(self, p: Any) -> Iterator[None]:
         """Around each `process_images_inner`."""
         vars(p).pop(_OWED, None)
         if hasattr(model := sd_models.model_data.sd_model, "sd_checkpoint_info"):
             self._begin(p, model)
-        self._depth += 1
+        self._requests.append(p)
         try:
             yield
-            if _OWED in vars(p):
-                getattr(p, _FIELD)  # No image is returned before its file is known to be whole.
+            if not vars(p).get(_FIELD):
+                self._model_hash(p)  # No image is returned before its file is known to be whole.
         finally:
-            self._depth -= 1
+            self._requests.pop()
             self._params.complete()
 
     def _begin(self, p: Any, model: Any) -> None:

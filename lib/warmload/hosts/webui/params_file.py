@@ -15,7 +15,7 @@ from ...system.identity import FileIdentity
 KNOWN_WRITE = "with open(os.path.join(paths.data_path, 'params.txt'), 'w', encoding='utf8') as file:"
 
 
-class _Draft(NamedTuple):
+class _Template(NamedTuple):
     """An infotext with a placeholder for the hash of each of some files."""
 
     path: Path
@@ -30,7 +30,7 @@ class ParamsFile:
         self._short_hash = short_hash
         self._is_nested = is_nested
         self._lock = threading.RLock()
-        self._drafts: dict[str, _Draft] = {}  # By what the file held after each write.
+        self._drafts: dict[str, _Template] = {}  # By what the file held after each write.
         self._this_thread = threading.local()
 
     @property
@@ -66,14 +66,14 @@ class ParamsFile:
         with self._lock:
             if not self._is_nested():  # ADetailer puts the outer job's text back after its own jobs.
                 self._drafts.clear()
-            self._write(_Draft(path, text.getvalue(), files))
+            self._write(_Template(path, text.getvalue(), files))
 
-    def _write(self, draft: _Draft) -> None:
+    def _write(self, draft: _Template) -> None:
         draft.path.write_text(self._render(draft), "utf-8")
         if draft.files:
             self._drafts[draft.path.read_text("utf-8")] = draft
 
-    def _render(self, draft: _Draft) -> str:
+    def _render(self, draft: _Template) -> str:
         text = draft.text
         for placeholder, file in draft.files.items():
             if short_hash := self._short_hash(file):
