@@ -10,7 +10,7 @@ from support.gpu import DEVICE
 from support.memory import Machine
 from support.waiting import wait_until
 
-from warmload.loader import load
+from warmload.loader import keeping
 
 A, B = "a.safetensors", "b.safetensors"
 
@@ -39,8 +39,8 @@ def wait_for(host, name):
 @pytest.mark.parametrize("is_fast", [False, True])
 def test_two_models_with_room_for_one_are_warm_and_give_stocks_images(kind, models, monkeypatch, is_fast):
     expected = {name: any_host.stock_image(kind, seed) for seed, name in enumerate((A, B))}
-    monkeypatch.setattr(load, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(load, "is_fast_to_read", lambda file: is_fast)
+    monkeypatch.setattr(keeping, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(keeping, "is_fast_to_read", lambda file: is_fast)
     with with_room_for_one(kind, models, A) as host:
         assert any_host.switch(host, B) == expected[B]
         for name in (A, B, A):

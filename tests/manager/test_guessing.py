@@ -3,15 +3,13 @@
 import os
 import sys
 import threading
-import time
 
 import pytest
 from support.files import differences, weights, write
-from support.scale import set_everywhere
 from support.standalone import standalone
 from support.waiting import wait_until
 
-from warmload.loader import load
+from warmload.loader import keeping, load
 from warmload.store import page_tier
 from warmload.system import page_cache
 from warmload.system.memory import SystemMemory
@@ -38,8 +36,8 @@ def models(tmp_path):
 
 @pytest.fixture
 def fast_storage(monkeypatch):
-    monkeypatch.setattr(load, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(load, "is_fast_to_read", lambda file: True)
+    monkeypatch.setattr(keeping, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(keeping, "is_fast_to_read", lambda file: True)
 
 
 def start(models, room=1, reads_ahead=True):
@@ -204,7 +202,9 @@ def test_on_fast_storage_a_load_does_not_wait_for_a_preload_of_its_file(models, 
         assert differences(host.tensors, tensors(A)) == []
 
 
-@pytest.mark.parametrize(("delays", "is_fast"), [([0, 0], True), ([1, 0, 0], True), ([1, 1], False), ([0, 1, 1], False)])
+@pytest.mark.parametrize(
+    ("delays", "is_fast"), [([0, 0], True), ([1, 0, 0], True), ([1, 1], False), ([0, 1, 1], False)]
+)
 def test_storage_is_fast_if_most_samples_are(models, monkeypatch, delays, is_fast):
     clock, delays = [0.0], list(delays)
     monkeypatch.setattr(pacing, "time", type("Clock", (), {"perf_counter": staticmethod(lambda: clock[0])}))
@@ -242,7 +242,9 @@ def test_where_the_system_does_not_tell_the_table_says_probably(models, monkeypa
 def test_a_file_is_in_both_tiers_only_while_ram_is_plentiful(models, monkeypatch, available, released):
     calls = []
     monkeypatch.setattr(page_tier, "measure_memory", lambda: SystemMemory(10**10, available))
-    monkeypatch.setattr(page_tier, "release_from_page_cache", lambda path, end, size: calls.append((path.name, end == size)))
+    monkeypatch.setattr(
+        page_tier, "release_from_page_cache", lambda path, end, size: calls.append((path.name, end == size))
+    )
     with start(models) as host:
         sources(host, [A, B])
         assert calls == [(name, True) for name in released]

@@ -10,7 +10,7 @@ from support.scale import set_everywhere
 from support.standalone import standalone
 from support.waiting import wait_until
 
-from warmload.loader import load
+from warmload.loader import keeping, load
 from warmload.store import locking
 from warmload.transfer import devices
 
@@ -75,7 +75,9 @@ def test_a_new_model_grows_into_the_ram_of_its_own_copy(models, monkeypatch, rea
         wait_until(lambda: warm(host) == {A})
         reads.clear()
         held, write_span = set(), load.Transfer.write
-        monkeypatch.setattr(load.Transfer, "write", lambda *a: held.add(host.service.store.held_bytes) or write_span(*a))
+        monkeypatch.setattr(
+            load.Transfer, "write", lambda *a: held.add(host.service.store.held_bytes) or write_span(*a)
+        )
         host.switch(A)
         assert (held, reads, differences(host.tensors, tensors(A))) == ({0}, [], [])
 
@@ -85,8 +87,8 @@ def locked(gpu, models, monkeypatch):
     """A host whose model came from fast storage, and whose copy has since been read and locked."""
     gc.collect()
     assert devices.upload_method(DEVICE).asynchronous
-    monkeypatch.setattr(load, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(load, "is_fast_to_read", lambda file: True)
+    monkeypatch.setattr(keeping, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(keeping, "is_fast_to_read", lambda file: True)
     with standalone(models, device=DEVICE, reads_ahead=True) as host:
         host.is_working = lambda: True
         host.switch(A)

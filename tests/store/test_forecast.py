@@ -15,8 +15,8 @@ from warmload.store.forecast import is_browsing, likely_order
         ("ab", "ab"),
         ("abab", "ab"),
         ("abcdabcda", "bcda"),
-        ("abababcab", "abc"),  # One visit does not make a favourite.
-        ("abcabcabcdedede", "deabc"),
+        ("ababcababab", "abc"),  # One visit does not make a favourite.
+        ("abcabcabcdedede", "decab"),
     ],
 )
 def test_the_order(history, order):

@@ -1,9 +1,8 @@
 """A machine whose free memory a test decides."""
 
+from support.scale import set_everywhere
 from warmload.common.units import GIB
 from warmload.system.memory import SystemMemory
-
-from support.scale import set_everywhere
 
 RESERVE = 16 * GIB // 10
 

@@ -1,14 +1,13 @@
 """One file's load: it takes stock of the RAM cache and the staged copy, makes a plan, runs it and records it."""
 
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
 from torch import Tensor
 
-from ..common.errors import CheckpointError, changed_while_reading, explaining_os_errors
-from ..common.units import MIB, format_bytes
+from ..common.errors import CheckpointError, changed_while_reading
 from ..formats.contents import EMA_PREFIX
 from ..formats.integrity import require_no_known_damage
 from ..formats.weight_file import PICKLE, SAFETENSORS, Format, WeightFile
@@ -17,15 +16,14 @@ from ..store.ram import Lease, RamStore
 from ..store.staged.copy import Copy
 from ..system.identity import FileIdentity
 from ..system.memory import measure_memory
-from ..system.stalls import StalledError, if_responsive
+from ..system.stalls import StalledError
 from ..timing.recorder import Recorder
 from ..transfer.devices import known_upload_methods, make_writer
-from ..transfer.pacing import MANY, is_fast_to_read
-from ..transfer.page_locks import locking_meanwhile
+from ..transfer.pacing import MANY
 from ..transfer.spans import header_for
 from ..transfer.transfer import Destinations, Transfer
-from .afterwards import Afterwards
 from .hashing import HashJob
+from .keeping import NO_LEASE, Afterwards, Keeping
 from .plan import Inventory, LoadPlan, Origin, plan_load, plan_page_cache_read
 from .recording import record_failure, record_step, surplus_bytes
 from .run import Resources, StepResult, run
@@ -34,8 +32,6 @@ from .staging import Staging
 from .unpacked import Unpacked, Unpacker, unpickle
 
 _NEARLY_ALL = 0.99  # Files of one architecture differ in small tensors, such as the noise schedule.
-_SMALL_BYTES = 64 * MIB  # Keeping such a file at once takes no time to speak of.
-_NO_LEASE = Lease()
 
 
 class Load:
@@ -60,10 +56,8 @@ class Load:
         self.hash_job: HashJob | None = None  # It gets the bytes of the first pass over the original.
         self.is_gentle = False  # For a read beside the sampler.
         self.may_fill_page_cache = True
-        self._afterwards = afterwards
         self._identity = identity
         self._recorder = recorder
-        self._store = store
         self._unpacker = unpacker
         self._staging = staging
         self._unpacked = Unpacked()
@@ -74,6 +68,7 @@ class Load:
         known = store.find(identity) if store else None
         self.file = known or self._open(PICKLE if unpacker else file_format)
         self.header = self.file.header
+        self._keeping = Keeping(self.file, store, afterwards)
         recorder.mark("Check the header")
 
     @property
@@ -82,7 +77,7 @@ class Load:
 
     def is_warm(self, names: Collection[str]) -> bool:
         """Whether the RAM cache has these tensors as they are stored."""
-        return self._store is not None and self._store.has(self._identity, as_stored(self.header, names))
+        return self._keeping.has(as_stored(self.header, names))
 
     def fill(self, destinations: Destinations, keep: Collection[str] = (), *, are_new: bool = False) -> None:
         """Overwrites the destinations. After an error, some hold old values and some new.
@@ -95,9 +90,10 @@ class Load:
             name: destination.dtype if isinstance(destination, Tensor) else self.header.tensors[name].dtype
             for name, destination in destinations.items()
         }
-        wanted = {**needed, **as_stored(self.header, keep)} if self._store and keep else needed
+        wanted = {**needed, **as_stored(self.header, keep)} if keep else needed
         new_bytes = sum(t.numel() * t.dtype.itemsize for t in transfer.tensors if are_new and t.is_cpu)
-        with self._lease_for_fill(needed, wanted, new_bytes) as lease, self._locking_pages(lease, transfer):
+        keeps_now = not (self._keeping.has(needed) or self._keeps_later)
+        with self._keeping.filling(needed, wanted if keeps_now else None, new_bytes, transfer.gpu) as lease:
             self._serve(needed, wanted, transfer, lease)
         if transfer.was_moved:
             raise CheckpointError(
@@ -133,9 +129,9 @@ class Load:
                 self.read_into_page_cache()
             return
         wanted = as_stored(self.header, names) if usual is None else self._likely_wanted(names, usual)
-        with self._lease({}, wanted) as lease:
+        with self._keeping.lease({}, wanted) as lease:
             if not lease.is_hit and (lease.room or self.may_fill_page_cache):
-                self._recorder.reads_fast_storage = self._is_on_fast_storage
+                self._recorder.reads_fast_storage = self._keeping.is_on_fast_storage(self._nearest_file)
                 untouched = lease.entry.untouched_bytes if lease.entry else 0
                 room = measure_memory(untouched).available - untouched if self.may_fill_page_cache else 0
                 self._serve({}, wanted, Transfer({}, make_writer), lease, page_cache_bytes=room)
@@ -151,7 +147,7 @@ class Load:
         """Private copies of some tensors, which are no part of the load's record and change no cache."""
         self._has_peeked, tensors = True, {name: self.header.tensors[name].empty() for name in names}
         needed = as_stored(self.header, names)
-        with self._lease(needed) as lease:
+        with self._keeping.lease(needed) as lease:
             inventory, transfer = Inventory(cached=lease.cached), Transfer(tensors, make_writer)
             self._run_with_fallback(needed, needed, inventory, transfer, lease, Recorder(""))
         return tensors
@@ -179,20 +175,13 @@ class Load:
     def _needs_hash(self) -> bool:
         return self.hash_job is not None and not self._has_fed_hash
 
-    @cached_property
-    def _is_on_fast_storage(self) -> bool:
-        file = self._copy.file if self._copy else self._identity
-        if self._afterwards is None or not self.header.is_in_file or file.size < _SMALL_BYTES:
-            return False
-        with suppress(CheckpointError), explaining_os_errors(file.path):  # The read itself will say what is wrong.
-            return bool(if_responsive(lambda: is_fast_to_read(file)))
-        return False
+    @property
+    def _nearest_file(self) -> FileIdentity:
+        return self._copy.file if self._copy else self._identity
 
     @property
     def _keeps_later(self) -> bool:
-        """Fresh memory is slower than fast storage, so filling the cache would hold up the load. So would the hash."""
-        may_read_later = self._afterwards is not None and self._afterwards.may_read
-        return may_read_later and not self._unpacked.tensors and self._is_on_fast_storage
+        return not self._unpacked.tensors and self._keeping.is_for_later(self._nearest_file)
 
     def _open(self, file_format: Format) -> WeightFile:
         require_no_known_damage(self._identity)
@@ -211,37 +200,6 @@ class Load:
                 self._discard_copy()
                 raise CheckpointError(f"The web UI now unpacks {self.file.name} differently. Load it again.")
             self._unpacked = unpacked
-
-    def _lease(self, needed: Dtypes, wanted: Dtypes | None = None) -> AbstractContextManager[Lease]:
-        return self._store.lease(self.file, needed, wanted) if self._store else nullcontext(_NO_LEASE)
-
-    @contextmanager
-    def _lease_for_fill(self, needed: Dtypes, wanted: Dtypes, new_bytes: int) -> Iterator[Lease]:
-        if self._store is None:
-            yield _NO_LEASE
-        elif self._store.has(self._identity, needed) or self._keeps_later:
-            with self._lease(needed) as lease:
-                if new_bytes:  # Only now, so that the load still has all that was cached.
-                    self._store.refresh_budget(new_bytes)
-                if self._afterwards is not None and not lease.is_hit:
-                    self._afterwards.unfilled.add(self._identity.path)
-                yield lease
-        else:
-            self._store.refresh_budget(new_bytes)
-            with self._lease(needed, wanted) as lease:
-                yield lease
-
-    def _locking_pages(self, lease: Lease, transfer: Transfer) -> AbstractContextManager[None]:
-        """So that the GPU reads the blocks where they lie. It is free beside a slow read."""
-        if transfer.gpu is None or self._store is None or not self._store.may_pin:
-            return nullcontext()
-        if self._afterwards is not None:
-            self._afterwards.locking.note_gpu(transfer.gpu.card)
-        if lease.entry is not None:
-            return locking_meanwhile(lease.entry.each_block(), transfer.gpu.card)
-        if self._afterwards is None and lease.excerpt is not None and not lease.excerpt.is_page_locked:
-            return locking_meanwhile(lease.excerpt.blocks, transfer.gpu.card)
-        return nullcontext()
 
     def _likely_wanted(self, names: Collection[str], usual: Dtypes) -> Dtypes:
         def is_of_this_model(dtypes: Dtypes) -> bool:
@@ -275,7 +233,7 @@ class Load:
             return
         keeps_later = bool(needed) and self._keeps_later
         if not keeps_later:
-            self._note_shortfall(lease)
+            self._keeping.note_shortfall(lease, recorder)
         recorder.source, recorder.evidence.staging_is_on = "disk", self._staging is not None
         came_from_copy = self._unpacked.is_from_staged_copy
         inventory = Inventory(
@@ -286,10 +244,10 @@ class Load:
             unpacked_is_staged=came_from_copy,
             needs_hash=self._needs_hash and not keeps_later,
         )
-        result = self._run_with_fallback(needed, wanted, inventory, transfer, lease)[-1]
-        origin = result.origin
-        if origin is Origin.FILE and lease.entry is not None:
-            self._leave_page_cache(lease.entry.layout)
+        origin = self._run_with_fallback(needed, wanted, inventory, transfer, lease)[-1].origin
+        is_read_again = self._has_staged or (self.hash_job is not None and not self.hash_job.was_given_everything)
+        if origin is Origin.FILE and lease.entry is not None and not is_read_again:
+            self._keeping.leave_page_cache(lease.entry)
         if not self._takes_passes:
             self.forget_unpacked()
         if origin is Origin.STAGED or (origin is Origin.UNPACKED and came_from_copy):
@@ -303,7 +261,7 @@ class Load:
         wanted: Dtypes,
         inventory: Inventory,
         transfer: Transfer,
-        lease: Lease = _NO_LEASE,
+        lease: Lease = NO_LEASE,
         recorder: Recorder | None = None,
     ) -> list[StepResult]:
         """If the staged copy fails, a second plan does without it, and overwrites what it has left."""
@@ -331,7 +289,7 @@ class Load:
         return self._run_with_fallback(rest, wanted, inventory, transfer, lease, recorder)
 
     def _run_and_record(
-        self, plan: LoadPlan, transfer: Transfer, lease: Lease = _NO_LEASE, recorder: Recorder | None = None
+        self, plan: LoadPlan, transfer: Transfer, lease: Lease = NO_LEASE, recorder: Recorder | None = None
     ) -> list[StepResult]:
         recorder = recorder or self._recorder
         if plan.origin is Origin.UNPACKED:
@@ -366,16 +324,9 @@ class Load:
             except BaseException:
                 record_failure(recorder, plan, plan.steps[min(len(results), len(plan.steps) - 1)].origin)
                 raise
-        if self._afterwards is not None and plan.origin is Origin.FILE and not results[-1].was_direct:
-            self._afterwards.page_tier.note_read(self._identity, results[-1].reading.bytes)
+        if plan.origin is Origin.FILE and not results[-1].was_direct:
+            self._keeping.note_buffered_read(results[-1].reading.bytes)
         return results
-
-    def _leave_page_cache(self, kept: Collection[str]) -> None:
-        is_read_again = self._has_fed_hash and self.hash_job is not None and not self.hash_job.was_given_everything
-        if self._afterwards is not None and kept and not is_read_again and not self._has_staged:
-            used = (self.header.tensors[name] for name in self.file.used_names if name not in kept)
-            end = min((tensor.start for tensor in used if tensor.nbytes > MIB), default=self._identity.size)
-            self._afterwards.page_tier.release_if_short(self._identity, end)
 
     @contextmanager
     def _staging_meanwhile(self, plan: LoadPlan) -> Iterator[StageJob | None]:
@@ -394,21 +345,6 @@ class Load:
         if self._staging is not None and self._copy is not None:
             self._recorder.note(self._staging.discard(self._copy.file, self._identity))
             self._copy = None
-
-    def _note_shortfall(self, lease: Lease) -> None:
-        if self._store is None:
-            return
-        recorder, entry, budget = self._recorder, lease.entry, self._store.budget_bytes
-        if lease.lacking_bytes:
-            recorder.evidence.lacking_bytes, recorder.evidence.budget_bytes = lease.lacking_bytes, budget
-        if self._store.is_suspended:
-            recorder.note("Memory ran out, so the cache was emptied and the load was tried again.")
-        elif entry is None or not entry.is_whole:
-            share = f"Only {entry.nbytes / entry.whole_bytes:.0%} is" if entry else "Not"
-            recorder.note(
-                f"{share} kept in RAM: {self.file.name} does not fit the cache's budget of "
-                f"{format_bytes(budget)}, beside any models that are pinned or due sooner."
-            )
 
     def _require_very_same_file(self) -> None:
         """Where some values came from an earlier read, which this one's samples do not vouch for."""

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..formats.weight_file import format_for
-from ..loader.afterwards import Afterwards
+from ..loader.keeping import Afterwards
 from ..loader.load import Load
 from ..loader.prefetch import Prefetcher
 from ..loader.scheduler import DiskScheduler

@@ -166,7 +166,7 @@ class A1111Switch(Switch):
         state.file = self._load.file.identity if self._load else None
         state.damaged = False
         forget_cached_prompts()
-        self.finish_hash(model)
+        self.hashes.label(model)
 
     def _inherits_from(self, model: Any) -> bool:
         return model in self._request.models and not MODEL_STATES[model].damaged

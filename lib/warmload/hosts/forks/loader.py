@@ -109,7 +109,7 @@ class ForkLoader:
         self._rehearsals_work |= isinstance(blueprints.attached_to(model), blueprints.Blueprint)
         self._uploads.expect(model, switch.recorder)
         switch.hashes.no_more_bytes(switch.info.filename)
-        switch.finish_hash(model)
+        switch.hashes.label(model)
         switch.is_done = True
         with switch.hashes.deferred(False):
             return original(model)

@@ -149,12 +149,8 @@ class Hashes:
     def is_pending(self, filename: str) -> bool:
         return filename in self._pending
 
-    def catch_up(self, model: Any) -> None:
-        """Labels a model that was loaded while its hash was deferred, if that is done."""
-        self.label(model)
-
     def label(self, model: Any) -> None:
-        """For a model that was off the host's list when its hash ended."""
+        """Gives a model its hash, if that is done. It may have been loading, or off the host's list, at the time."""
         with self._lock:
             self._label(model.sd_checkpoint_info, [model])
 

@@ -15,7 +15,6 @@ from ...manager.manager import Manager
 from ...manager.service import Service
 from ...timing.log import explain
 from ...timing.recorder import Progress, Recorder
-from ...timing.report import HASH
 from . import clients, settings
 from .hashes import Hashes
 from .listing import listed_name, path_of, path_of_module
@@ -59,11 +58,6 @@ class Switch:
     def running(self) -> AbstractContextManager[None]:
         """What must hold from the start of `check` to the end of `apply`."""
         return nullcontext()
-
-    def finish_hash(self, model: Any) -> None:
-        """Call it once the model is whole. Extensions' callbacks are next, and may want the hash."""
-        self.hashes.catch_up(model)
-        self.recorder.mark("Finish the hash", kind=HASH)
 
 
 class SwitchTransaction(Generic[SwitchT]):

@@ -3,6 +3,14 @@ from modules.vram import *  # noqa: F403
 current_loaded_models = []
 
 
+class LoadedModel:
+    def __init__(self, model):
+        self.model = model
+
+    def model_unload(self, memory_to_free=None, unpatch_weights=True):
+        pass
+
+
 def load_models_gpu(models):
     for patcher in models:
         patcher.load()
