@@ -62,6 +62,7 @@ def play(host, steps):
     for each in steps:
         known = {load["started_at"] for load in host.loads()}
         pictures.append(each.run(host))
+        host.rest()
         loads.append([load for load in reversed(host.loads()) if load["started_at"] not in known])
     return pictures, loads
 

@@ -75,6 +75,7 @@ def test_going_back_reads_nothing(warm, checkpoints):
     first, second = checkpoints[:2]
     for name in (second, first, second, first):
         warm.load(name)
+        warm.rest()
     load = warm.loads()[0]
     assert (load["checkpoint"], load["source"], load["bytes_read"], load["error"]) == (first, "ram", 0, None)
     assert sum(phase["seconds"] for phase in load["phases"]) == pytest.approx(load["seconds"])

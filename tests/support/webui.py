@@ -4,11 +4,14 @@ import base64
 import hashlib
 import io
 import json
+import time
 from functools import cached_property
 from typing import NamedTuple
 
 import httpx
 from PIL import Image
+
+from support.waiting import wait_until
 
 WAYS_TO_SWITCH = {
     "override_settings": lambda host, first, second: {"override_settings": {"sd_model_checkpoint": second}},
@@ -91,6 +94,11 @@ class WebUi:
     def checkpoints(self):
         """Each one's entry, by its name without the hash."""
         return {model["title"].split(" [")[0]: model for model in self.get("/sdapi/v1/sd-models")}
+
+    def rest(self):
+        """A user's pause, in which Warmload reads ahead."""
+        time.sleep(1)
+        wait_until(lambda: not any(model["background"] for model in self.get("/warmload/v1/models")), 600)
 
     def loads(self):
         return self.get("/warmload/v1/loads")
