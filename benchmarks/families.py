@@ -58,13 +58,14 @@ def warm_switches(stock: Host, warm: Host, pair: list[Selection], runs: int, lim
     for selection in pair:
         stock.load(selection)
         warm.load(selection)
-        warm.wait_for_hash(selection)
+        warm.wait_until_quiet()
     ours: list[list[float]] = [[], []]
     theirs: list[list[float]] = [[], []]
     for side in [0, 1] * runs:
         PlainRead(stock.files(pair[side]), 1, direct=False)()
         theirs[side].append(stock.switch(pair[side]))
         ours[side].append(warm.switch(pair[side], "ram"))
+        warm.wait_until_quiet()
     for side in 1, 0:
         case = f"Warm, {pair[1 - side].checkpoint} to {pair[side].checkpoint}"
         yield Bar(case, ours[side], "stock, files cached", theirs[side], limit)
@@ -76,9 +77,10 @@ def hard_disk_switches(warm: Host, slow: Selection, elsewhere: Selection, runs: 
         sys.exit(f"{slow.checkpoint} shares a file with {elsewhere.checkpoint}, so it would not be cold.")
     ours, plain = [], []
     for _ in range(runs):
-        warm.set(warmload_ram_budget="0")  # Empties the cache, and keeps it from reading ahead meanwhile.
+        warm.set(warmload_ram_budget="0")  # Empties the cache.
         warm.load(elsewhere)
-        warm.wait_for_hash(elsewhere)
+        warm.act("evict", slow)  # Or it would be read ahead.
+        warm.wait_until_quiet()
         read = PlainRead(paths, 1, direct=False)
         drop_from_page_cache(*paths)
         began = time.perf_counter()
@@ -96,6 +98,7 @@ def extra_memory(warm: Host, selection: Selection) -> int:
 
     Later samples are left out: on a CPU they have the first image's activations.
     """
+    warm.wait_until_quiet()
     process, began = warm.process, time.time()
     samples = [(began, process.memory_info().rss)]
     with ThreadPoolExecutor(1) as pool:

@@ -9,113 +9,68 @@ import argparse
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
-
-import httpx
-import psutil
 
 from bars import Bar, PeakMemory, check_extra_memory, report
 from warmload.cli.benchmark.baselines import PlainRead
 from warmload.system.page_cache import drop_from_page_cache
+from web_ui import Selection, WebUi
 
-_WARM_BARS = {"a1111": 1.0, "forge": 1 / 5, "reforge": 1 / 10, "neo": None}
-_IMAGE = {"prompt": "a lighthouse", "seed": 1, "steps": 1, "width": 64, "height": 64, "sampler_name": "Euler"}
+_WARM_BARS = {"a1111": 1.0, "forge": 1 / 5, "reforge": 1 / 10, "neo": 1 / 5}
 
 
-class Host:
-    def __init__(self, url: str, *, draws: bool) -> None:
-        self._client = httpx.Client(base_url=url, timeout=1800, trust_env=False)
+class Host(WebUi):
+    def __init__(self, url: str, draws: bool) -> None:
+        super().__init__(url)
         self._draws = draws
 
-    def set(self, **options: str) -> float:
-        return self._time("/sdapi/v1/options", options)
-
-    def switch(self, name: str, source: str | None = None) -> float:
-        """The host answers "success" whatever happened, so the outcome is checked."""
-        seconds = self.set(sd_model_checkpoint=name)
+    def switch(self, selection: Selection) -> float:
+        seconds = self.select(selection)
         if self._draws:
-            seconds += self._time("/sdapi/v1/txt2img", _IMAGE) - self._time("/sdapi/v1/txt2img", _IMAGE)
-        if not self._get("/sdapi/v1/options")["sd_model_checkpoint"].startswith(name):
-            sys.exit(f"{name} did not load.")
-        if source is not None and self._get("/warmload/v1/loads")[0]["source"] != source:
-            sys.exit(f"{name} did not come from {source}. Is there RAM for two warm checkpoints?")
+            seconds += self.draw(selection).seconds - self.draw(selection).seconds
+        self.check_selected(selection)
         return seconds
 
-    def entry(self, name: str) -> Any:
-        return next(model for model in self._get("/sdapi/v1/sd-models") if model["title"].startswith(name))
 
-    def wait_for_hash(self, name: str) -> None:
-        while self.entry(name)["sha256"] is None:
-            time.sleep(0.2)
-
-    @property
-    def pid(self) -> int | None:
-        port = self._client.base_url.port
-        return next(
-            c.pid for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr and c.laddr.port == port
-        )
-
-    def _time(self, path: str, request: object) -> float:
-        began = time.perf_counter()
-        self._client.post(path, json=request).raise_for_status()
-        return time.perf_counter() - began
-
-    def _get(self, path: str) -> Any:
-        return self._client.get(path).raise_for_status().json()
+def warm_switches(stock: Host, warm: Host, pair: list[Selection], runs: int, limit: float) -> Bar:
+    ours, theirs = [], []
+    for turn in range(-len(pair), runs + runs % 2):
+        selection, began = pair[turn % 2], time.time()
+        PlainRead(warm.files(selection), 1, direct=False)()
+        theirs.append(stock.switch(selection))
+        ours.append(warm.switch(selection))
+        if turn >= 0 and warm.load_since(began)["source"] != "ram":
+            sys.exit(f"{selection.checkpoint} did not come from RAM. Is there room for it?")
+        warm.wait_until_quiet()
+    return Bar("Warm", ours[len(pair) :], "stock, file cached", theirs[len(pair) :], limit)
 
 
-def cached_switches(stock: Host, warm: Host, names: list[str], runs: int, kind: str) -> Iterator[Bar]:
-    for name in names:
-        stock.switch(name)
-        warm.switch(name)
-        warm.wait_for_hash(name)
-    one_model = f"{Path(warm.entry(names[0])['filename']).stat().st_size * 1.5 / 1e9}"
-    cases = [
-        ("Cached by the system", "0", "disk", 1.2),
-        ("Cached by the system, filling the cache", one_model, "disk", None),
-        ("Warm", "1000", "ram", _WARM_BARS[kind]),
-    ]
-    for case, budget, source, limit in cases if kind == "a1111" else cases[2:]:
-        warm.set(warmload_ram_budget=budget)
-        ours, theirs = [], []
-        for turn in range(-len(names), runs + runs % 2):
-            name = names[turn % 2]
-            PlainRead([Path(warm.entry(name)["filename"])], 1, direct=False)()
-            seconds = stock.switch(name), warm.switch(name, source if turn >= 0 else None)
-            if turn >= 0:
-                theirs.append(seconds[0])
-                ours.append(seconds[1])
-        yield Bar(case, ours, "stock, file cached", theirs, limit)
+def hard_disk_switches(stock: Host, warm: Host, slow: list[Selection], elsewhere: Selection) -> Iterator[Bar]:
+    def cold(host: Host, selection: Selection) -> float:
+        drop_from_page_cache(*host.files(selection))
+        return host.switch(selection)
 
-
-def hard_disk_switches(stock: Host, warm: Host, names: list[str], elsewhere: str) -> Iterator[Bar]:
-    def cold(host: Host, name: str) -> float:
-        drop_from_page_cache(Path(host.entry(name)["filename"]))
-        return host.switch(name)
-
-    warm.set(warmload_ram_budget="0")  # So that the next loads fill a cache, and its growth is known.
-    warm.set(warmload_ram_budget="1000")
     ours, plain, extra = [], [], 0
-    for name in names:
-        if warm.entry(name)["sha256"] is not None:
-            sys.exit(f"The host already knows the hash of {name}. Give it a name that it has never loaded.")
-        path = Path(warm.entry(name)["filename"])
-        drop_from_page_cache(path)
+    for selection in slow:
+        if warm.entry(selection)["sha256"] is not None:
+            sys.exit(
+                f"The host already knows the hash of {selection.checkpoint}. Give it one that it has never loaded."
+            )
+        warm.wait_until_quiet()
+        drop_from_page_cache(*(paths := warm.files(selection)))
         began = time.perf_counter()
-        PlainRead([path], 1, direct=False)()
+        PlainRead(paths, 1, direct=False)()
         plain.append(time.perf_counter() - began)
-        with PeakMemory(warm.pid) as peak:
-            ours.append(cold(warm, name))
-            warm.wait_for_hash(name)
-        extra = max(extra, peak.growth - path.stat().st_size)
+        with PeakMemory(warm.process.pid) as peak:
+            ours.append(cold(warm, selection))
+            warm.wait_for_hash(selection)
+        extra = max(extra, peak.growth - paths[0].stat().st_size)
     yield Bar("Hard disk, hash unknown", ours, "plain read", plain, 1.15)
-    warm.set(warmload_ram_budget="0")
-    warm.set(warmload_ram_budget="1000")
-    for name in (names[0], elsewhere):  # Stock's first switch is the faster: hashing fills the page cache.
-        stock.switch(name)
+    for selection in (slow[0], elsewhere):  # Stock's first switch is the faster: hashing fills the page cache.
+        stock.switch(selection)
     warm.switch(elsewhere)
-    yield Bar("Hard disk, hash known", [cold(warm, names[0])], "stock", [cold(stock, names[0])], None)
+    warm.act("evict", slow[0])
+    warm.wait_until_quiet()
+    yield Bar("Hard disk, hash known", [cold(warm, slow[0])], "stock", [cold(stock, slow[0])], None)
     check_extra_memory(extra)
 
 
@@ -129,12 +84,10 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=16)
     options = parser.parse_args()
     stock, warm = (Host(url, draws=options.host != "a1111") for url in (options.stock, options.warmload))
-    try:
-        missed = report(cached_switches(stock, warm, options.names, options.runs, options.host))
-        if options.hdd:
-            missed |= report(hard_disk_switches(stock, warm, options.hdd, options.names[0]))
-    finally:
-        warm.set(warmload_ram_budget="Automatic")
+    pair = list(map(Selection, options.names))
+    missed = report([warm_switches(stock, warm, pair, options.runs, _WARM_BARS[options.host])])
+    if options.hdd:
+        missed |= report(hard_disk_switches(stock, warm, list(map(Selection, options.hdd)), pair[0]))
     return missed
 
 

@@ -224,7 +224,7 @@ def test_a_lora_that_is_applied_on_the_fly_ends_with_the_switch(kind, models):
 @needs_gpu_in_inference_mode
 def test_the_cache_is_not_pinned_where_forge_needs_the_pinned_ram(models, gpu, monkeypatch):
     with start("forge", models, device=DEVICE) as host:
-        monkeypatch.setattr(host.module("warmload.hosts.webui.adapter"), "_PINNED_RAM_IS_SCARCE", True)
+        monkeypatch.setattr("warmload.store.locking.LOCKS_ARE_SCARCE", True)
         for shared_swap in (False, True):
             host.module("backend.memory_management").PIN_SHARED_MEMORY = shared_swap
             for name in (A, B, A, B):

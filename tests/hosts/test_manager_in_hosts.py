@@ -79,7 +79,7 @@ def test_a_grid_that_has_ended_is_forgotten(kind, models, reads):
         with pytest.raises(InterruptedError), host.adapter.service.scheduler.foreground():
             draw_grid(host, [A, B], interrupt)
         host.draw(while_sampling=lambda: finish_reading(host))
-        assert (B in reads, host.adapter.service.store.expected) == (False, frozenset())
+        assert (B in reads, [each.name for each in host.adapter.host.manager.outlook.order]) == (False, [A])
 
 
 def test_the_refiner_and_hires_checkpoints_are_read_only_after_the_hosts_own_files(kind, models, reads):
@@ -105,9 +105,9 @@ def test_nothing_is_read_for_a_hires_pass_that_is_off_or_when_warmload_is(kind, 
         assert reads == []
 
 
-def test_a_rotation_of_three_where_two_fit_comes_from_ram_two_times_in_three(kind, models):
+def test_without_reading_ahead_a_rotation_of_three_where_two_fit_is_warm_two_times_in_three(kind, models):
     with start(kind, models) as host:
-        host.set(warmload_ram_budget="0.003")
+        host.set(warmload_ram_budget="0.003", warmload_read_ahead=False)
         for name in [B, C, A] * 4:
             host.select(name)
             finish_reading(host)

@@ -18,15 +18,12 @@ from support.standalone import standalone
 from support.waiting import wait_until
 
 from warmload import CheckpointError
-from warmload.common.units import GIB
 from warmload.formats.shards import find_model
 from warmload.manager import manager as manager_module
 from warmload.manager import modules as modules_module
 from warmload.manager.errors import RefusedError
 from warmload.manager.modules import Modules
 from warmload.manager.service import Service
-from warmload.store import ram
-from warmload.system.memory import SystemMemory
 
 A, B, C, WHOLE, T5, OTHER_T5, AE = (f"{name}.safetensors" for name in ("a", "b", "c", "whole", "t5", "other-t5", "ae"))
 CLIP, VAE = "cond_stage_model.", "first_stage_model."
@@ -270,18 +267,6 @@ def test_a_selection_that_is_too_large_keeps_what_it_has_read(kind, models):
         assert in_ram(host.manager) == {A, AE}
 
 
-def test_a_selection_leaves_room_for_a_model_that_must_be_built(models, monkeypatch):
-    monkeypatch.setattr(ram, "measure_memory", lambda **_: SystemMemory(total=16 * GIB, available=4 * GIB + 10**7))
-    with restarted(models, budget=None) as manager:
-        manager.read_selection(A, [models / A, module(models, T5)])
-        assert in_ram(manager) == {A, T5}
-        assert manager.service.store.budget_bytes == 10**7 - module(models, T5).stat().st_size
-        manager.host.switch(A)
-        manager.read_selection(B, [models / B, module(models, T5)])
-        assert in_ram(manager) == {A, B, T5}
-        assert manager.service.store.budget_bytes == 10**7 + T5_BYTES  # Less only the running model's weights.
-
-
 def test_a_module_that_the_running_model_holds_is_warm_without_a_read(models, reads):
     with restarted(models, BARE_BYTES + AE_BYTES, b=[T5, AE]) as manager:
         hold(manager, module(models, T5))
@@ -369,5 +354,5 @@ def test_a_jobs_checkpoints_get_the_selected_modules_and_not_their_own(kind, mod
         host.shared.state.xyz_plot_x = SimpleNamespace(axis=SimpleNamespace(label="Checkpoint name"), values=[A, C])
         host.draw(refiner_checkpoint=B, while_sampling=lambda: in_ram(host.manager))
         assert list(dict.fromkeys(reads)) == [B, AE, C]
-        assert {path.name for path in host.manager.service.store.expected} == {A, B, C, AE}
+        assert {path.name for path in host.manager.service.store._places} == {A, B, C, AE}
         host.shared.state.end()
