@@ -1,8 +1,10 @@
 """Having the next model warm, in the standalone host."""
 
 import os
+import random
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 from support.files import differences, weights, write
@@ -202,14 +204,29 @@ def test_on_fast_storage_a_load_does_not_wait_for_a_preload_of_its_file(models, 
         assert differences(host.tensors, tensors(A)) == []
 
 
-@pytest.mark.parametrize(
-    ("delays", "is_fast"), [([0, 0], True), ([1, 0, 0], True), ([1, 1], False), ([0, 1, 1], False)]
-)
-def test_storage_is_fast_if_most_samples_are(models, monkeypatch, delays, is_fast):
-    clock, delays = [0.0], list(delays)
-    monkeypatch.setattr(pacing, "time", type("Clock", (), {"perf_counter": staticmethod(lambda: clock[0])}))
-    monkeypatch.setattr(pacing, "read_at", lambda *args: clock.__setitem__(0, clock[0] + delays.pop(0) / 100))
-    assert (pacing.is_fast_to_read(load.FileIdentity.of(models / A)), delays) == (is_fast, [])
+@pytest.mark.parametrize(("cached_share", "is_fast"), [(0, False), (0.7, False), (1, True)])
+def test_a_hard_disk_is_fast_only_for_a_file_that_is_cached_however_often_it_is_asked(
+    models, monkeypatch, cached_share, is_fast
+):
+    clock, sampled = SimpleNamespace(now=0.0), set()
+
+    def read_at(file, path, offset, into):
+        is_first = not sampled  # It meets a busy processor.
+        clock.now += 0.02 * (is_first or (offset >= cached_share * SIZE and offset not in sampled))
+        sampled.add(offset)
+
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(pacing, "read_at", read_at)
+    monkeypatch.setattr(pacing, "_SAMPLE_BYTES", 1000)
+    monkeypatch.setattr(pacing, "_chance", random.Random(1))
+    assert {pacing.is_fast_to_read(load.FileIdentity.of(models / A)) for _ in range(5)} == {is_fast}
+
+
+def test_a_favourite_that_has_been_deleted_makes_way_for_the_next_likeliest(models):
+    with start(models) as host:
+        sources(host, [C, A, B, A, B])
+        (models / A).unlink()
+        wait_until(lambda: warm(host) == {C})
 
 
 def state_of(host, name):
@@ -247,4 +264,4 @@ def test_a_file_is_in_both_tiers_only_while_ram_is_plentiful(models, monkeypatch
     )
     with start(models) as host:
         sources(host, [A, B])
-        assert calls == [(name, True) for name in released]
+    assert calls == [(name, True) for name in released]

@@ -120,3 +120,20 @@ def test_on_windows_a_job_larger_than_any_before_gets_the_locked_pages(gpu, lock
         found.append(bool(gpu.registered))
         locked.is_working = lambda: False
     assert found == [not is_windows, True, True, not is_windows]
+
+
+def test_on_windows_pages_are_unlocked_also_while_they_are_refilled_ahead(gpu, locked, monkeypatch, reads):
+    monkeypatch.setattr(locking, "LOCKS_ARE_SCARCE", True)
+    left = []
+
+    def run_full(name):
+        if not left:
+            left.append(sum(gpu.registered.values()))
+            locked.service.locking.give_up()
+            left.append(sum(gpu.registered.values()))
+
+    set_everywhere(monkeypatch, "BLOCK_BYTES", SIZE)  # So that B gets the very block that A has.
+    locked.service.store.chosen_budget_bytes, reads.before = SIZE, run_full
+    locked.manager.preload(B)
+    wait_until(lambda: warm(locked) == {B})
+    assert left == [SIZE, 0]

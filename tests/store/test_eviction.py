@@ -5,10 +5,14 @@ import random
 import pytest
 import torch
 from support.files import differences, module_for, weights, write
+from support.memory import Machine
 
 from warmload import WarmCache, load_into
 from warmload.formats.weight_file import WeightFile
+from warmload.loader.load import Load
+from warmload.store.ram import RamStore
 from warmload.system.identity import FileIdentity
+from warmload.timing.recorder import Recorder
 from warmload.transfer.spans import SPAN_BYTES
 
 SIZE = 64 * 64 * 2
@@ -109,3 +113,25 @@ def test_any_mixture_of_budgets_and_precisions_gives_the_files_bits(tmp_path, sm
         assert cache.held_bytes <= cache.budget_bytes
         partial_loads += any("part that is in RAM" in phase.name for phase in report.phases)
     assert partial_loads > 5
+
+
+def test_a_part_that_was_read_ahead_serves_a_load_that_wants_fewer_tensors(tmp_path, small_blocks):
+    path, cache = write(tmp_path / "a.safetensors", weights()), WarmCache(6 * SPAN_BYTES)
+    Load(FileIdentity.of(path), Recorder(""), cache).prefetch(list(weights()))
+    fewer = dict(list(weights().items())[1:])
+    report = load_into(module := module_for(fewer), path, cache=cache)
+    assert (differences(module, fewer), report.bytes_read) == ([], LARGE // 3)
+
+
+def test_a_model_built_in_passes_reads_again_only_what_had_to_give_way(tmp_path, small_blocks, monkeypatch):
+    path, store, recorder = write(tmp_path / "a.safetensors", weights()), RamStore(), Recorder("")
+    machine = Machine(monkeypatch, store, LARGE)
+    store.refresh_budget()
+    load = Load(FileIdentity.of(path), recorder, store)
+    load.prefetch(names := list(weights()))
+    recorder.bytes_read, model = 0, {name: torch.empty_like(tensor) for name, tensor in weights().items()}
+    for part in (names[:1], names[1:]):
+        load.fill({name: model[name] for name in part}, keep=names, are_new=True)
+        machine.room -= LARGE // 6 * len(part)
+    assert (differences(model, weights()), store.held_bytes) == ([], 0)
+    assert 0 < recorder.bytes_read <= LARGE // 3

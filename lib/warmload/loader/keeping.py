@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..common.errors import CheckpointError, explaining_os_errors
@@ -68,11 +68,11 @@ class Keeping:
         """Around the writing of a model, which will take `new_bytes` of RAM. Without `wanted`, nothing is kept now."""
         store = self._store
         if store is not None and wanted is not None:
-            store.refresh_budget(new_bytes)
+            store.refresh_budget()
         with self.lease(needed, wanted) as lease, self._locking_pages(lease, gpu):
-            if store is not None and wanted is None and new_bytes:
+            if store is not None and new_bytes:
                 store.refresh_budget(new_bytes)  # Only now, so that the load still gets all that was cached.
-            yield lease
+            yield replace(lease, room=lease.room.intersection(lease.entry.layout)) if lease.entry else lease
         if self._afterwards is not None and wanted is None and not lease.is_hit:
             self._afterwards.unfilled.add(self._file.identity.path)
 
@@ -95,7 +95,7 @@ class Keeping:
         if self._store.is_suspended:
             recorder.note("Memory ran out, so the cache was emptied and the load was tried again.")
         elif entry is None or not entry.is_whole:
-            share = f"Only {entry.nbytes / entry.whole_bytes:.0%} is" if entry else "Not"
+            share = f"Only {entry.nbytes / entry.whole_bytes:.0%} is" if entry and entry.nbytes else "Not"
             recorder.note(
                 f"{share} kept in RAM: {self._file.name} does not fit the cache's budget of "
                 f"{format_bytes(budget)}, beside any models that are pinned or due sooner."

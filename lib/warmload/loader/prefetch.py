@@ -153,7 +153,8 @@ class Prefetcher:
             jobs = [job for job in self.scheduler.jobs(PrefetchJob) if job.path in paths or not job.is_cancelled]
             for job in jobs:
                 is_ours = job.path in paths
-                if is_ours and job.has_turn and not (job.is_cancelled or job.must_stop):
+                is_joined = is_ours and job.has_turn and not job.priority.is_unasked  # Those have a low priority.
+                if is_joined and not (job.is_cancelled or job.must_stop):
                     job.hurry()
                 elif job.priority in _OUTDATED_BY_ANY_LOAD or (is_ours and job.priority in _OUTDATED_BY_OWN_LOAD):
                     job.cancel()

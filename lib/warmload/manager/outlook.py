@@ -38,7 +38,7 @@ class Outlook:
         self._loading: Choice | None = None
         self._preloads: dict[Choice, int] = {}  # Each with the loads that it has yet to last, the newest last.
         self._dismissed: set[str] = set()
-        self._checkpoints: dict[str, Path] = {}  # Of this run's loads, which the catalog may not know yet.
+        self._checkpoints: dict[str, Path] = {}  # Of this run's loads, until the catalog knows them.
 
     def note_job(self, choices: Sequence[Choice]) -> None:
         with self._lock:
@@ -104,11 +104,14 @@ class Outlook:
     def _selected_at_start(self) -> Choice | None:
         if self._host.active_path() is not None or (path := self._host.selected_path()) is None:
             return None
-        names = (name for name, model in self._catalog.models.items() if name.endswith(path.name))
-        name = next((name for name in names if self._catalog.models[name].path == path), None)
+        models = self._catalog.models.items()
+        name = next((name for name, model in models if name.endswith(path.name) and model.path == path), None)
         return None if name is None or name in self._dismissed else self._choice_of(name)
 
     def _choice_of(self, name: str) -> Choice | None:
-        model = self._catalog.models.get(name)
-        path = self._checkpoints.get(name) if model is None else None if model.problem else model.path
+        if (model := self._catalog.models.get(name)) is None:
+            path = self._checkpoints.get(name)
+        else:
+            self._checkpoints.pop(name, None)
+            path = None if model.problem else model.path
         return None if path is None else Choice(name, (path, *self._modules.paths_of(name)))

@@ -38,6 +38,7 @@ class Entry:
         self.inherited: frozenset[str] = frozenset()  # Those that were in RAM before this filling.
         self.fresh_bytes = 0  # Of blocks that came from the system for this filling.
         self.users = 0
+        self.readers = 0  # Those of the users that copy it into a model.
         self.last_used = 0
         self.is_filling = True
         self._whole_layout = layout
@@ -67,9 +68,12 @@ class Entry:
     def serves(self, wanted: Dtypes) -> bool:
         return can_serve(dtypes_of(self.layout), self.file.header, wanted)
 
+    def can_inherit(self, part: "Entry") -> bool:
+        return part._whole_layout == self._whole_layout
+
     def inherit(self, part: "Entry") -> None:
         """Takes over the blocks of an entry that was kept in part, if they are laid out as ours."""
-        if part._whole_layout == self._whole_layout:
+        if self.can_inherit(part):
             self.blocks, self.inherited = part.blocks, frozenset(part.layout)
 
     def shrink(self, nbytes: int) -> list[Tensor]:

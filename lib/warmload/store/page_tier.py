@@ -1,5 +1,6 @@
 """The page cache as a second tier: which files we have read through it, and how much of each is still there."""
 
+import threading
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -35,8 +36,7 @@ class PageCacheTier:
     def release_if_short(self, file: FileIdentity, end: int) -> None:
         """The RAM cache has the file up to `end`. A second copy would push out what only the page cache has."""
         if not file.shards and measure_memory().available < 2 * file.size:
-            with suppress(OSError):
-                if_responsive(lambda: release_from_page_cache(file.path, end, file.size))
+            threading.Thread(target=_release, args=(file, end), name="warmload-free", daemon=True).start()
             self._read = self._read | {file: min(self._read.get(file, 0), file.size - end)}
             self._looked = (0, {})
 
@@ -51,6 +51,11 @@ class PageCacheTier:
                 room = max(0, room - found[file].nbytes)
             self._looked = time.monotonic(), found
         return found
+
+
+def _release(file: FileIdentity, end: int) -> None:
+    with suppress(OSError):
+        release_from_page_cache(file.path, end, file.size)
 
 
 def _measure(file: FileIdentity) -> int | None:

@@ -176,7 +176,7 @@ class RamStore:
         """Except those that a GPU may be reading."""
         with self._lock:
             for entry in self._entries:
-                if not entry.users:
+                if not entry.readers:
                     unlock(entry.blocks)
 
     @contextmanager
@@ -195,6 +195,7 @@ class RamStore:
                 entry, lease = self._borrow(file.identity, needed, wanted, lease.lacking_bytes if lease else 0)
             if entry is not None:
                 entry.users, entry.last_used = entry.users + 1, next(self._clock)
+                entry.readers += bool(needed)
         try:
             yield lease
         except BaseException as error:
@@ -207,7 +208,7 @@ class RamStore:
         finally:
             with self._lock:
                 if entry is not None:
-                    entry.users -= 1
+                    entry.users, entry.readers = entry.users - 1, entry.readers - bool(needed)
                 if lease.entry is not None:
                     self._end_filling(lease.entry)
 
@@ -228,6 +229,9 @@ class RamStore:
         was_lost = entry.identity in self._offered and not any(other.is_whole for other in earlier)
         if needed:
             self._offered.add(entry.identity)
+        for part in (other for other in earlier if not other.is_whole and not entry.can_inherit(other)):
+            if 2 * len(part.names_that_serve(needed)) > len(part.layout):  # A new entry would throw it away.
+                return Lease()
         if self._suspensions or not self._admit(entry, is_read_ahead=not needed):
             return Lease(lacking_bytes=entry.whole_bytes)
         held = entry.inherited if was_lost else entry.layout

@@ -9,6 +9,7 @@ Drives misreport what they are, and a file may be cached in part, so both follow
 """
 
 import contextlib
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -39,7 +40,8 @@ _WINDOW_BYTES = {1: 3e6, FEW: 30e6, MANY: 60e6}
 
 _OVERLAPPED_READS = 5
 _SAMPLE_BYTES = SPAN_BYTES // 2
-_SAMPLE_PLACES = (0.9, 0.5, 0.1)
+
+_chance = random.Random()  # The shared one may be seeded for an image.
 
 
 class Probes(Protocol):
@@ -194,17 +196,19 @@ class FileProbes:
 
 
 def is_fast_to_read(model: FileIdentity) -> bool:
-    """Whether most of a few samples come faster than from a hard disk, a network or a SATA drive."""
+    """Whether each quarter comes faster than from a hard disk, a network or a SATA drive, given two tries.
+
+    The places are random, since each sample leaves its own in the page cache.
+    """
     file, buffer = max(model.files, key=lambda file: file.size), allocate(_SAMPLE_BYTES).zero_()
-    votes: list[bool] = []
+
+    def is_fast(quarter: int) -> bool:
+        start, began = int(max(0, file.size - _SAMPLE_BYTES) * (quarter + _chance.random()) / 4), time.perf_counter()
+        read_at(stream, file.path, start, as_memoryview(buffer[: file.size]))
+        return time.perf_counter() - began < _SAMPLE_BYTES / _FASTER_THAN_ANY_HARD_DISK
+
     with open_for_reading(file.path) as stream:
-        for share in _SAMPLE_PLACES:
-            start, began = int(max(0, file.size - _SAMPLE_BYTES) * share), time.perf_counter()
-            read_at(stream, file.path, start, as_memoryview(buffer[: file.size]))
-            votes.append(time.perf_counter() - began < _SAMPLE_BYTES / _FASTER_THAN_ANY_HARD_DISK)
-            if votes.count(votes[-1]) > len(_SAMPLE_PLACES) // 2:
-                break
-    return votes[-1]
+        return all(is_fast(quarter) or is_fast(quarter) for quarter in reversed(range(4)))
 
 
 def _time_one_byte(place: tuple[Path, int]) -> float:
