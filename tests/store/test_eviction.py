@@ -120,7 +120,7 @@ def test_a_part_that_was_read_ahead_serves_a_load_that_wants_fewer_tensors(tmp_p
     Load(FileIdentity.of(path), Recorder(""), cache).prefetch(list(weights()))
     fewer = dict(list(weights().items())[1:])
     report = load_into(module := module_for(fewer), path, cache=cache)
-    assert (differences(module, fewer), report.bytes_read) == ([], LARGE // 3)
+    assert (differences(module, fewer), report.bytes_read) == ([], LARGE // 6)
 
 
 def test_a_model_built_in_passes_reads_again_only_what_had_to_give_way(tmp_path, small_blocks, monkeypatch):
