@@ -37,7 +37,8 @@ class Guessing:
         occasion = guesses, [report.started_at for report in service.log.reports[:1]], service.store.chosen_budget_bytes
         if occasion != self._occasion:
             self._occasion, self._tries = occasion, 0
-            service.prefetcher.cancel(lambda job: job.priority is Priority.GUESS and job.name not in dict(guesses))
+            paths = {path for choice in guesses for path in choice.paths}
+            service.prefetcher.cancel(lambda job: job.priority is Priority.GUESS and job.path not in paths)
         if not self._tries or (has_finished and self._tries < _TRIES):
             self._tries += 1
             for choice in guesses:

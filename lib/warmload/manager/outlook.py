@@ -90,8 +90,9 @@ class Outlook:
             self.order = [*self._job, *first, *reversed(self._preloads), *likely]
             self._service.store.expect(self._files_to_keep(self.order))
             following = [choice for choice in likely if choice.name != history[-1]][:1]
+            unread = [] if self._selection else first
             is_known = self._job or self._loading or (self._selection and self._host.active_path())
-            self.guesses = [] if is_known else first + ([] if is_browsing(history) else following)
+            self.guesses = [] if is_known else unread + ([] if is_browsing(history) else following)
 
     def _files_to_keep(self, order: list[Choice]) -> list[set[Path]]:
         """A module that the running model holds needs no copy for as long as each model uses it."""
