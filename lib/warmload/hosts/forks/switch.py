@@ -18,6 +18,7 @@ from ...timing.report import BUILD, HOST
 from ..webui.hashes import Hashes
 from ..webui.transaction import Switch, SwitchCall
 from . import blueprint as blueprints
+from . import heap
 from .blueprint import Blueprint
 from .build import Build
 from .design import Design, NotReusableError
@@ -144,6 +145,7 @@ class ForkSwitch(Switch):
 
     def adopt(self, model: Any) -> None:
         """Prepares the model, just built, for being overwritten later."""
+        heap.trim()  # Not earlier, since memory that the new weights take over needs no first touch.
         self.recorder.mark("Put the model together", kind=BUILD)
         self.recorder.describe(list(weights_of(model)))
         blueprint: Blueprint | str
