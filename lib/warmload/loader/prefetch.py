@@ -19,6 +19,7 @@ from .scheduler import DiskScheduler, Job, Priority
 _PROGRESS_SECONDS = 0.05
 _SECONDS_TO_STOP = 2  # A read that hangs on a lost mount must not hold up a load from another drive.
 _SECONDS_TO_STOP_UNASKED = 0.1
+_HEAD_START = 0.1  # Of a file.
 _REMEMBERED_JOBS = 24
 _OUTDATED_BY_ANY_LOAD = (Priority.SELECTED, Priority.GUESS)
 _OUTDATED_BY_OWN_LOAD = (Priority.FORESEEN, Priority.REFILL)
@@ -69,6 +70,16 @@ class PrefetchJob(Job):
             else:
                 self._owner.note_success(self)
                 return
+
+    @property
+    def is_worth_joining(self) -> bool:
+        """A load that reads for itself writes its model meanwhile. An unasked read also has too low a priority."""
+        if not self.has_turn or self.is_cancelled or self.must_stop or self.priority.is_unasked:
+            return False
+        progress = self.recorder.progress
+        return bool(
+            self.recorder.bytes_read or (progress and progress.done_bytes >= _HEAD_START * progress.total_bytes)
+        )
 
     def bytes_so_far(self) -> int:
         progress = self.recorder.progress
@@ -153,8 +164,7 @@ class Prefetcher:
             jobs = [job for job in self.scheduler.jobs(PrefetchJob) if job.path in paths or not job.is_cancelled]
             for job in jobs:
                 is_ours = job.path in paths
-                is_joined = is_ours and job.has_turn and not job.priority.is_unasked  # Those have a low priority.
-                if is_joined and not (job.is_cancelled or job.must_stop):
+                if is_ours and job.is_worth_joining:
                     job.hurry()
                 elif job.priority in _OUTDATED_BY_ANY_LOAD or (is_ours and job.priority in _OUTDATED_BY_OWN_LOAD):
                     job.cancel()

@@ -32,6 +32,7 @@ from .uploads import patchers_of, weights_of
 
 Rehearsal = Callable[["ForkSwitch", Placeholders], Design]
 
+_QUOTED_CHARACTERS = 200
 _REHEARSAL_BYTES = 64 * MIB  # A host that reads more is converting the file, which should happen only once.
 
 
@@ -199,7 +200,8 @@ class ForkSwitch(Switch):
             if is_trusted and not placeholders.bytes_read:
                 raise CheckpointError(
                     f"{' + '.join(file.name for file in self.files.values())} is not a model that this web UI "
-                    f"recognises: the checkpoint is {self.contents}. Check which web UI and version it was made for."
+                    f"recognises: the checkpoint is {self.contents}. Check which web UI and version it was made for. "
+                    f"The web UI's error was {explain(error)[:_QUOTED_CHARACTERS]}"
                 ) from error
             self._why_no_design = f"the load could not be rehearsed ({explain(error)})"
         finally:
