@@ -14,6 +14,7 @@ from ..formats.weight_file import PICKLE, SAFETENSORS, Format, WeightFile
 from ..store.layout import Dtypes, as_stored
 from ..store.ram import Lease, RamStore
 from ..store.staged.copy import Copy
+from ..system.arena import ARENA
 from ..system.identity import FileIdentity
 from ..system.memory import measure_memory
 from ..system.stalls import StalledError
@@ -91,7 +92,7 @@ class Load:
             for name, destination in destinations.items()
         }
         wanted = {**needed, **as_stored(self.header, keep)} if keep else needed
-        new_bytes = sum(t.numel() * t.dtype.itemsize for t in transfer.tensors if are_new and t.is_cpu)
+        new_bytes = sum(ARENA.untouched_bytes(tensor) for tensor in transfer.tensors if are_new and tensor.is_cpu)
         keeps_now = not (self._keeping.has(needed) or self._keeps_later)
         with self._keeping.filling(needed, wanted if keeps_now else None, new_bytes, transfer.gpu) as lease:
             self._serve(needed, wanted, transfer, lease)

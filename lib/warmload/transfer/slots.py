@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..common.errors import CheckpointError
+from ..system.arena import ARENA
 
 Shape = tuple[int, ...]
 
@@ -30,7 +31,7 @@ class Slot:
     def empty(self, device: torch.device | str, dtype: torch.dtype) -> Tensor:
         """New storage with this slot's shape and memory format."""
         if self.tensor.is_contiguous():  # The first empty_like of a meta tensor imports sympy, which takes a second.
-            return torch.empty(self.tensor.shape, device=device, dtype=dtype)
+            return ARENA.empty(self.tensor.shape, dtype, torch.device(device))
         return torch.empty_like(self.tensor, device=device, dtype=dtype, requires_grad=False)
 
     def assign(self, data: Tensor) -> None:

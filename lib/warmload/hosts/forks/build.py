@@ -13,6 +13,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from ...common.errors import CheckpointError, is_out_of_memory
 from ...loader.retry import release_frames
+from ...system.arena import ARENA
 from ...timing.log import explain
 from ...timing.recorder import Recorder
 from ...timing.report import BUILD, HOST
@@ -98,6 +99,8 @@ class Build:
         self._recorder.mark(f"Build the {kind or 'layers'}", kind=BUILD)
         part.expect(weights)
         device = self.placement.device_for(kind, part.nbytes(weights)) if kind else None
+        if ARENA.is_open and all(tensor.is_cpu for tensor in part.tensors_at()):
+            part.empty_slots()  # The host's constructor has taken fresh memory.
         part.load(weights, device, filling := Filling())
         self._fill(filling, are_new=True)
         missing, unexpected = part.finish_loading(weights)

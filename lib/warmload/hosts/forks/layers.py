@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...common.units import MIB
 from ...formats.dtypes import is_castable
+from ...system.arena import ARENA
 from ..webui.structure import all_modules
 from .filling import Filling
 from .placeholders import PartWeights, PlannedWeight, StoredAt
@@ -140,7 +141,7 @@ class CustomLayer:
         for key, (place, shape, dtype) in self._own.items():
             tensor = place.tensor
             if tensor.shape != shape or (key in keys and (tensor.device, tensor.dtype) != (device, dtype)):
-                place.table[place.attribute] = _as_kind_of(tensor, torch.empty(shape, dtype=dtype, device=device))
+                place.table[place.attribute] = _as_kind_of(tensor, ARENA.empty(shape, dtype, device))
             elif tensor.device != device or tensor.dtype != dtype:
                 place.table[place.attribute] = _as_kind_of(tensor, tensor.detach().to(device, dtype))
 
@@ -204,7 +205,7 @@ def _allocate(shape: torch.Size, dtype: torch.dtype, device: torch.device, stora
     for index, storage in enumerate(storages):
         if storage.nbytes() == shape.numel() * dtype.itemsize:
             return torch.empty(0, dtype=dtype).set_(storages.pop(index)).view(shape)
-    return torch.empty(shape, dtype=dtype, device=device)
+    return ARENA.empty(shape, dtype, device)
 
 
 def _inner_tensors(tensor: Any) -> list[Tensor]:

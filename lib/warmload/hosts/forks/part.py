@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...system.arena import ARENA
 from ...system.identity import FileIdentity
 from ...transfer.slots import Slot, require_fit, slots_of
 from .design import NotReusableError, is_unused
@@ -164,7 +165,7 @@ class Part:
             target = device or tensor.device
             if tensor.dtype != dtype or tensor.device != target or tensor.shape != shape:
                 with torch.inference_mode(tensor.is_inference()):
-                    slot.assign(torch.empty_strided(shape, strides, dtype=dtype, device=target))
+                    slot.assign(ARENA.empty(shape, dtype, target, strides))
             filling.write(weights[key], slot.tensor)
         for prefix, own in self._by_layer(weights).items():
             self._custom[prefix].load(own, device, filling)
@@ -172,12 +173,15 @@ class Part:
 
     def empty(self) -> None:
         """Frees its weights at once, whoever still holds the module. `write` then needs a device."""
-        for _, slot in self._slots(self._layouts):
-            with torch.inference_mode(slot.tensor.is_inference()):
-                slot.assign(torch.empty(0, dtype=slot.tensor.dtype))
+        self.empty_slots()
         for layer in self._custom.values():
             layer.empty()
         self.forget()
+
+    def empty_slots(self) -> None:
+        for _, slot in self._slots(self._layouts):
+            with torch.inference_mode(slot.tensor.is_inference()):
+                slot.assign(torch.empty(0, dtype=slot.tensor.dtype))
 
     def _slots(self, keys: Collection[str]) -> Iterator[tuple[str, Slot]]:
         """Of tied weights' keys, the last counts."""

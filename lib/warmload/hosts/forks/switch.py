@@ -12,13 +12,13 @@ from ...common.errors import CheckpointError, is_out_of_memory
 from ...common.units import MIB
 from ...formats.contents import Contents
 from ...manager.service import Service
+from ...system import heap
 from ...timing.log import explain
 from ...timing.recorder import Recorder
 from ...timing.report import BUILD, HOST
 from ..webui.hashes import Hashes
 from ..webui.transaction import Switch, SwitchCall
 from . import blueprint as blueprints
-from . import heap
 from .blueprint import Blueprint
 from .build import Build
 from .design import Design, NotReusableError

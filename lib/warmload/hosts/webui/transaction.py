@@ -13,6 +13,7 @@ from ...common.console import logger
 from ...loader.retry import release_frames, retrying_with_room
 from ...manager.manager import Manager
 from ...manager.service import Service
+from ...system.arena import ARENA
 from ...timing.log import explain
 from ...timing.recorder import Progress, Recorder
 from . import clients, settings
@@ -105,7 +106,7 @@ class SwitchTransaction(Generic[SwitchT]):
         with self.recording(call.info, call.modules) as recorder:
             switch = call.begin(call, recorder, self.service, self._hashes)
             try:
-                with self._as_current(switch), switch.running():
+                with self._as_current(switch), ARENA.recycling(), switch.running():
                     call.check(switch)
                     switch.has_touched = True
                     result = call.apply(switch)

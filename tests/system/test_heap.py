@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from warmload.common.units import MIB
-from warmload.hosts.forks import heap
+from warmload.system import heap
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps the gaps")

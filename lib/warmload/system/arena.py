@@ -1,0 +1,115 @@
+"""RAM for the weights of a model that runs on the CPU, which the next model takes over page by page.
+
+The first touch of fresh memory costs several times the copy into it. On a GPU, torch's own allocator does this job.
+"""
+
+import mmap
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from ..common.units import KIB
+
+_LEAST_BYTES = 64 * KIB
+_TIMES_RAM = 4  # Only addresses are reserved.
+_MAP_NORESERVE = 0x4000
+
+
+class Arena:
+    """One range of addresses. A tensor's pages go back to the system when it dies, or else when the switch ends."""
+
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+        self._base = 0
+        self._free: list[tuple[int, int]] = []  # In order, and none next to another.
+        self._returned: deque[tuple[int, int]] = deque()  # A tensor may die in any thread, so it takes no lock.
+        self._touched_end = 0
+        self._switching_thread: int | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._switching_thread == threading.get_ident()
+
+    @contextmanager
+    def recycling(self) -> Iterator[None]:
+        """Around a switch, of which one runs at a time. Pages that a GPU's driver may have locked must not move."""
+        if self._memory is None and sys.platform == "linux" and not torch.cuda.is_initialized():
+            with suppress(OSError):
+                self._reserve()
+        if self._memory is None or torch.cuda.is_initialized():
+            yield
+            return
+        self._collect()
+        self._touched_end = self._free[-1][0] if self._free else len(self._memory)
+        self._switching_thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._switching_thread = None
+            self._collect()
+            for start, end in self._free:
+                self._give_back(start, end)
+
+    def empty(
+        self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, strides: Sequence[int] | None = None
+    ) -> Tensor:
+        """Like `torch.empty`, which it is outside a switch or on another device."""
+        like = torch.empty(shape, dtype=dtype, device="meta")
+        like = like if strides is None else torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        nbytes = like.untyped_storage().nbytes()
+        is_ours = self.is_open and device.type == "cpu" and nbytes >= _LEAST_BYTES
+        if not is_ours or self._memory is None or (place := self._take(nbytes)) is None:
+            return torch.empty_strided(shape, like.stride(), dtype=dtype, device=device)
+        owner = np.frombuffer(self._memory, np.uint8, nbytes, place[0])  # The storage keeps it alive.
+        weakref.finalize(owner, self._return, *place).atexit = False
+        storage = torch.from_numpy(owner).untyped_storage()
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, tuple(shape), like.stride())
+
+    def untouched_bytes(self, new: Tensor) -> int:
+        """The RAM that writing a new tensor will take."""
+        start, nbytes = new.data_ptr() - self._base, new.numel() * new.dtype.itemsize
+        return min(nbytes, max(0, start + nbytes - self._touched_end)) if self.is_open and start >= 0 else nbytes
+
+    def _reserve(self) -> None:
+        if sys.platform == "linux":
+            nbytes = _TIMES_RAM * psutil.virtual_memory().total // mmap.PAGESIZE * mmap.PAGESIZE
+            self._memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_NORESERVE)
+            self._base, self._free = np.frombuffer(self._memory, np.uint8, 1).ctypes.data, [(0, nbytes)]
+
+    def _take(self, nbytes: int) -> tuple[int, int] | None:
+        self._collect()
+        nbytes += -nbytes % mmap.PAGESIZE
+        for index, (start, end) in enumerate(self._free):
+            if end - start >= nbytes:
+                self._free[index : index + 1] = [(start + nbytes, end)] if end - start > nbytes else []
+                return start, start + nbytes
+        return None
+
+    def _return(self, start: int, end: int) -> None:
+        if self._switching_thread is None:
+            self._give_back(start, end)
+        self._returned.append((start, end))
+
+    def _collect(self) -> None:
+        if not self._returned:
+            return
+        returned = [self._returned.popleft() for _ in range(len(self._returned))]
+        merged: list[tuple[int, int]] = []
+        for start, end in sorted(self._free + returned):
+            merged.append((merged.pop()[0] if merged and merged[-1][1] == start else start, end))
+        self._free = merged
+
+    def _give_back(self, start: int, end: int) -> None:
+        if sys.platform == "linux" and self._memory is not None:
+            self._memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+ARENA = Arena()

@@ -1,0 +1,51 @@
+import random
+import sys
+
+import psutil
+import pytest
+import torch
+
+from warmload.common.units import KIB, MIB
+from warmload.system.arena import Arena
+
+CPU = torch.device("cpu")
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="needs Linux and no GPU")
+
+
+def resident():
+    return psutil.Process().memory_info().rss
+
+
+def test_the_next_model_takes_the_pages_over_and_the_rest_goes_back():
+    arena = Arena()
+    with arena.recycling():
+        model = [arena.empty((8 * MIB,), torch.uint8, CPU).fill_(1) for _ in range(16)]
+    before, address = resident(), model[0].data_ptr()
+    with arena.recycling():
+        model.clear()
+        model.append(arena.empty((10, MIB), torch.float32, CPU))
+        assert (model[0].data_ptr(), arena.untouched_bytes(model[0])) == (address, 0)
+        assert arena.untouched_bytes(arena.empty((100 * MIB,), torch.uint8, CPU)) == 12 * MIB
+    assert before - resident() > 80 * MIB
+    model.clear()
+    assert before - resident() > 120 * MIB
+
+
+def test_no_tensor_that_lives_on_is_touched_even_if_only_a_view_of_it_does():
+    arena, chance, alive = Arena(), random.Random(14), {}
+    for turn in range(30):
+        with arena.recycling():
+            for number in range(20 * turn, 20 * turn + 20):
+                if alive and chance.random() < 0.9:
+                    del alive[chance.choice(list(alive))]
+                tensor = arena.empty((chance.randrange(1, 100 * KIB), 2), torch.int32, CPU).fill_(number)
+                alive[number] = tensor.detach()[:, 1]
+        assert all(bool((view == number).all()) for number, view in alive.items())
+
+
+def test_a_tensor_has_the_strides_that_were_asked_for_and_a_storage_of_its_own_size():
+    arena, like = Arena(), torch.empty(64, 64, 3, 3).to(memory_format=torch.channels_last)
+    with arena.recycling():
+        tensor = arena.empty(like.shape, like.dtype, CPU, like.stride())
+    assert (tensor.stride(), tensor.untyped_storage().nbytes()) == (like.stride(), like.untyped_storage().nbytes())
