@@ -24,6 +24,7 @@ from ..webui.clients import CLIENT
 from ..webui.listing import path_of, path_of_module
 from ..webui.transaction import SwitchCall
 from . import encoders
+from .blank_casts import skipping_blank_casts
 from .rehearsal import modules_of, rehearse, require_whole_checkpoint
 
 
@@ -228,7 +229,7 @@ def _add_modules(switch: ForkSwitch, filenames: list[str]) -> None:
 def _construct(load_model_for_a1111: Function, switch: ForkSwitch, timer: Any, state_dict: Any) -> Any:
     if switch.build.placeholders is None:
         state_dict = sd_models.get_checkpoint_state_dict(switch.info, timer)
-    with encoders.supplying(switch, state_dict):
+    with encoders.supplying(switch, state_dict), skipping_blank_casts():
         return load_model_for_a1111(timer=timer, checkpoint_info=switch.info, state_dict=state_dict)
 
 
