@@ -1,7 +1,7 @@
 import random
 import sys
+from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -14,7 +14,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_availab
 
 
 def resident():
-    return psutil.Process().memory_info().rss
+    """Without the pages that the system may take."""
+    sizes = dict(line.split()[:2] for line in Path("/proc/self/smaps_rollup").read_text().splitlines())
+    return (int(sizes["Rss:"]) - int(sizes["LazyFree:"])) * KIB
 
 
 def test_the_next_model_takes_the_pages_over_and_the_rest_goes_back():

@@ -24,7 +24,7 @@ _MAP_NORESERVE = 0x4000
 
 
 class Arena:
-    """One range of addresses. A tensor's pages go back to the system when it dies, or else when the switch ends."""
+    """One range of addresses. The system may take a tensor's pages back once it has died and no switch is running."""
 
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
@@ -109,6 +109,8 @@ class Arena:
 
     def _give_back(self, start: int, end: int) -> None:
         if sys.platform == "linux" and self._memory is not None:
+            with suppress(OSError):  # Before Linux 4.5, and in some sandboxes.
+                return self._memory.madvise(mmap.MADV_FREE, start, end - start)  # Available, but kept until needed.
             self._memory.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
