@@ -109,9 +109,10 @@ class Arena:
 
     def _give_back(self, start: int, end: int) -> None:
         if sys.platform == "linux" and self._memory is not None:
-            with suppress(OSError):  # Before Linux 4.5, and in some sandboxes.
-                return self._memory.madvise(mmap.MADV_FREE, start, end - start)  # Available, but kept until needed.
-            self._memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+            try:
+                self._memory.madvise(mmap.MADV_FREE, start, end - start)  # Available, but kept until needed.
+            except OSError:  # Before Linux 4.5, and in some sandboxes.
+                self._memory.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 ARENA = Arena()
