@@ -19,7 +19,8 @@ def resident():
     return (int(sizes["Rss:"]) - int(sizes["LazyFree:"])) * KIB
 
 
-def test_the_next_model_takes_the_pages_over_and_the_rest_goes_back():
+def test_the_next_model_takes_the_pages_over_and_the_rest_goes_back(monkeypatch):
+    monkeypatch.delattr("mmap.MADV_FREE", raising=False)  # As in conda's Python.
     arena = Arena()
     with arena.recycling():
         model = [arena.empty((8 * MIB,), torch.uint8, CPU).fill_(1) for _ in range(16)]

@@ -21,6 +21,7 @@ from ..common.units import KIB
 _LEAST_BYTES = 64 * KIB
 _TIMES_RAM = 4  # Only addresses are reserved.
 _MAP_NORESERVE = 0x4000
+_MADV_FREE = 8  # A Python that was built for old systems, as conda's is, does not name it.
 
 
 class Arena:
@@ -110,7 +111,7 @@ class Arena:
     def _give_back(self, start: int, end: int) -> None:
         if sys.platform == "linux" and self._memory is not None:
             try:
-                self._memory.madvise(mmap.MADV_FREE, start, end - start)  # Available, but kept until needed.
+                self._memory.madvise(_MADV_FREE, start, end - start)  # Available, but kept until needed.
             except OSError:  # Before Linux 4.5, and in some sandboxes.
                 self._memory.madvise(mmap.MADV_DONTNEED, start, end - start)
 
