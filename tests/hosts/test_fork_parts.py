@@ -126,6 +126,17 @@ def test_quantised_files_of_one_kind_are_refilled_from_ram(kind, models, chosen,
 
 
 @each_forge
+def test_an_encoder_that_casts_itself_at_first_use_is_refilled_from_ram(kind, models, chosen, reads):
+    steps = [("a.gguf", None), ("b.gguf", 1), ("a.gguf", 1), ("b.gguf", None)]
+    expected = stock_images(kind, models, steps, casts_at_first_use=True, **chosen)
+    with start(kind, models) as host:
+        found = images(host, steps[:2], casts_at_first_use=True, **chosen)
+        reads.clear()
+        assert found + images(host, steps[2:]) == expected
+        assert (reads, len(host.layers.engines)) == ([], 1)
+
+
+@each_forge
 def test_a_refill_writes_into_the_ram_that_the_layer_had(kind, models, chosen):
     with start(kind, models) as host:
         host.switch("scaled-a.safetensors", **chosen)

@@ -22,6 +22,7 @@ _OPTIONS = {
     "sd_text_encoder": "Automatic",
     "doubles_weights": False,
     "doubles_in_layers": False,
+    "casts_at_first_use": False,
     "doubles_in_engine": False,
     "online_loras": False,
     "warmload_ram_budget": "1",

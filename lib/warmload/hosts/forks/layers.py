@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...common.units import MIB
 from ...formats.dtypes import is_castable
 from ...system.arena import ARENA
-from ..webui.structure import all_modules
+from ..webui.structure import all_modules, loose_weights
 from .filling import Filling
 from .placeholders import PartWeights, PlannedWeight, StoredAt
 from .samples import Samples
@@ -82,6 +82,7 @@ class CustomLayer:
         self.unexpected: list[str] = []
         self.is_plain = False  # It ended up with a plain cast of each weight under the same key, and nothing else.
         self.cast_keys: list[str] = []  # Those whose stored dtype makes no difference to it.
+        self.loose_keys: list[str] = []  # Mere attributes, until a cast at first use makes parameters of them.
         self._own = {  # The tensors that its constructor made, for its loading to copy into.
             key: (place, place.tensor.shape, place.tensor.dtype)
             for key, place in places_of(layer).items()
@@ -167,6 +168,8 @@ class CustomLayer:
             for name in before.keys() | table.keys()
             if before.get(name, _ABSENT) is not table.get(name, _ABSENT)
         ]
+        self.loose_keys = list(loose_weights(self.layer))
+        self._undo += [(self.layer._parameters, key, _ABSENT) for key in self.loose_keys]
         held = {key: place.tensor for key, place in places_of(self.layer).items()}
         if any(key in held and held[key].dtype != given[key].dtype for key in self.cast_keys):
             raise NotImplementedError(f"{type(self.layer).__name__} casts its weights to another dtype than it notes")

@@ -133,8 +133,9 @@ class Part:
         return self._signature == self._signature_of(weights)
 
     def forget(self, file: FileIdentity | None = None) -> None:
-        """It no longer counts as holding that file's weights, or any."""
-        sources = self._sources.items() if file and self.files - {file} else ()
+        """It no longer counts as holding that file's weights, or any. One that will cast its weights forgets all."""
+        can_keep = file and self.files - {file} and not any(layer.loose_keys for layer in self._custom.values())
+        sources = self._sources.items() if can_keep else ()
         self._sources = {key: each for key, each in sources if isinstance(each, Tensor) or each[0] != file}
 
     def stale(self, weights: PartWeights) -> PartWeights:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
-from torch import Size, nn
+from torch import Size, Tensor, nn
 
 _WEB_UI = "modules"
 _TOKEN_MERGING = "tomesd"  # A1111 applies and removes it by itself.
@@ -20,9 +20,10 @@ class Structure:
         for module in all_modules(model):
             own_type: type = type(module)
             kind, may_be_wrapper = _classify(own_type)
-            if module._parameters or not may_be_wrapper:
+            weights = module._parameters | loose_weights(module)
+            if weights or not may_be_wrapper:
                 self._layers[id(module)] = kind
-            for name, held in module._parameters.items():
+            for name, held in weights.items():
                 if held is not None:
                     is_packed = hasattr(type(held), "__tensor_flatten__")  # Quantised, under its former dtype.
                     self._parameters[id(module), name] = (held.shape, is_packed)
@@ -42,6 +43,14 @@ class Structure:
             or not now._hooks <= self._hooks
             or (by_forwards_too and not now._forwards <= self._forwards)
         )
+
+
+def loose_weights(layer: nn.Module) -> dict[str, Tensor]:
+    """Those that are no parameters, as in Neo's GGUF layers when they are given plain tensors."""
+    own = vars(layer)
+    if "weight" not in own and "bias" not in own:
+        return {}
+    return {name: own[name] for name in ("weight", "bias") if type(own.get(name)) is Tensor}
 
 
 def all_modules(model: nn.Module) -> Iterator[nn.Module]:

@@ -47,6 +47,19 @@ class QuantisedLayer(nn.Module):
             self.scales = [*getattr(self, "scales", ()), state_dict[f"{prefix}weight_scale"].item()]
 
 
+class LateLayer(nn.Module):
+    """Like Neo's GGUF layer when it gets a plain tensor, which becomes a parameter only by a cast at first use."""
+
+    def _load_from_state_dict(self, state_dict, prefix, *arguments):
+        self.weight = state_dict[f"{prefix}weight"]
+
+    def use(self):
+        """Returns what a LoRA would have found."""
+        found = list(self.state_dict())
+        self.weight = nn.Parameter(self.weight.bfloat16(), requires_grad=False)
+        return found
+
+
 class PlainLayer(nn.Module):
     def __init__(self, shape, dtype):
         nn.Module.__init__(self)
@@ -73,6 +86,8 @@ def build(name, state_dict, dtype=torch.float16):
         if key.endswith(".weight"):
             if hasattr(tensor, "gguf_cls") or f"{key}_scale" in state_dict:
                 layer = QuantisedLayer()
+            elif key == "k.weight" and shared.opts.casts_at_first_use:
+                layer = LateLayer()
             elif "embedding" in key or name == "vae":
                 layer = (PlainLayer if name == "vae" else Embedding)(tensor.shape, dtype)
             else:
@@ -147,6 +162,8 @@ def draw(engine, lora, load_models_gpu):
             objects.clip.patcher = objects.clip.patcher.with_lora("q.weight", lora)
     engine.forge_objects = objects = copy.copy(engine.forge_objects_after_applying_lora)
     digest = hashlib.sha256()
+    if isinstance(late := getattr(objects.clip.cond_stage_model, "k", None), LateLayer):
+        digest.update(str(late.use()).encode())
     for patcher in (objects.clip.patcher, objects.unet, objects.vae.patcher):
         load_models_gpu([patcher])
         if patcher is objects.clip.patcher:
