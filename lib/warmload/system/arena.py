@@ -84,6 +84,7 @@ class Arena:
             nbytes = _TIMES_RAM * psutil.virtual_memory().total // mmap.PAGESIZE * mmap.PAGESIZE
             self._memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_NORESERVE)
             self._base, self._free = np.frombuffer(self._memory, np.uint8, 1).ctypes.data, [(0, nbytes)]
+            self._memory.madvise(mmap.MADV_HUGEPAGE)  # They are cheaper to touch, and far cheaper to give back.
 
     def _take(self, nbytes: int) -> tuple[int, int] | None:
         self._collect()
