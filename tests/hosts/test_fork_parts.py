@@ -137,6 +137,15 @@ def test_an_encoder_that_casts_itself_at_first_use_is_refilled_from_ram(kind, mo
 
 
 @each_forge
+def test_a_gguf_layer_adopts_the_bytes_that_were_read(kind, models, chosen, monkeypatch, fills):
+    with start(kind, models) as host:
+        monkeypatch.setattr("modules.gguf.bake", lambda model: None)
+        host.switch("a.gguf", **chosen)
+        read = next(found for name, found in fills if name == "a.gguf")[f"{UNET}first.weight"]
+        assert host.model.forge_objects.unet.model.diffusion_model.first.weight.data_ptr() == read.data_ptr()
+
+
+@each_forge
 def test_a_refill_writes_into_the_ram_that_the_layer_had(kind, models, chosen):
     with start(kind, models) as host:
         host.switch("scaled-a.safetensors", **chosen)

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -58,6 +59,21 @@ class GgufForm:
             return values
 
         return GgufForm(self.stored, self.shape, self.shape, dtype, None, convert)
+
+
+@contextmanager
+def adopting_bytes(forms: Iterable[GgufForm | None]) -> Iterator[None]:
+    """Forge's parameter copies its bytes whenever it is wrapped or asked to move, even to where it lies."""
+
+    def adopt(original: Function, parameter: Tensor, data: Tensor) -> Tensor:
+        new: Tensor = original(parameter, data.new_empty(0))
+        new.data = data
+        return new
+
+    with ExitStack() as stack:
+        for kind in {type(form.wrapper) for form in forms if form is not None and form.wrapper is not None}:
+            stack.enter_context(wrapped(kind, "copy_with_data", adopt))
+        yield
 
 
 class GgufForms:

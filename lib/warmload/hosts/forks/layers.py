@@ -13,6 +13,7 @@ from ...formats.dtypes import is_castable
 from ...system.arena import ARENA
 from ..webui.structure import all_modules, loose_weights
 from .filling import Filling
+from .gguf import adopting_bytes
 from .placeholders import PartWeights, PlannedWeight, StoredAt
 from .samples import Samples
 
@@ -113,7 +114,7 @@ class CustomLayer:
             key: _value_for(weight, dtype if key in self.cast_keys else None, device, storages, filling)
             for key, weight in weights.items()
         }
-        filling.then(partial(self._load, values))
+        filling.then(adopting_bytes([weight.form for weight in weights.values()])(partial(self._load, values)))
 
     def empty(self) -> None:
         self._reset()

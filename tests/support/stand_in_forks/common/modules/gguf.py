@@ -40,7 +40,7 @@ class ParameterGGUF(nn.Parameter):
         return self.real_shape
 
     def copy_with_data(self, data):
-        return ParameterGGUF(data, self.gguf_cls, self.real_shape)
+        return ParameterGGUF(data.clone(), self.gguf_cls, self.real_shape)  # As in Forge.
 
     def dequantize_as_pytorch_parameter(self):
         dequantised.append(self.real_shape)
