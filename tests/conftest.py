@@ -78,10 +78,11 @@ def reads(monkeypatch):
 
 
 @pytest.fixture
-def small_reads():
+def small_reads(monkeypatch):
     with pytest.MonkeyPatch.context() as patch:  # Its own, which a test cannot undo.
         scale.shrink(patch)
         yield
+        monkeypatch.undo()  # Later, it would put the small sizes back for good.
 
 
 @pytest.fixture

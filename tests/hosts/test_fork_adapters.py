@@ -394,8 +394,7 @@ def choose_during_the_read(host, reads, name, *, once_a_load_waits):
 
     def before(being_read):
         if being_read == FULL and not chosen.is_set():
-            while once_a_load_waits and not host.adapter.service.prefetcher.running.is_awaited:
-                chosen.wait(0.01)
+            wait_until(lambda: not once_a_load_waits or host.adapter.service.is_loading())
             host.select(name)
             chosen.set()
         threading.Event().wait(0.15 * (being_read == FULL))
