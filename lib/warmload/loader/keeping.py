@@ -60,18 +60,21 @@ class Keeping:
         """Fresh memory is slower than fast storage, so filling the cache would hold up the load. So would the hash."""
         return self._afterwards is not None and self._afterwards.may_read and self.is_on_fast_storage(origin)
 
+    def refresh_budget(self, incoming_bytes: int = 0) -> None:
+        if self._store is not None:
+            self._store.refresh_budget(incoming_bytes)
+
     def lease(self, needed: Dtypes, wanted: Dtypes | None = None) -> AbstractContextManager[Lease]:
         return self._store.lease(self._file, needed, wanted) if self._store else nullcontext(NO_LEASE)
 
     @contextmanager
     def filling(self, needed: Dtypes, wanted: Dtypes | None, new_bytes: int, gpu: CudaWriter | None) -> Iterator[Lease]:
         """Around the writing of a model, which will take `new_bytes` of RAM. Without `wanted`, nothing is kept now."""
-        store = self._store
-        if store is not None and wanted is not None:
-            store.refresh_budget()
+        if wanted is not None:
+            self.refresh_budget()
         with self.lease(needed, wanted) as lease, self._locking_pages(lease, gpu):
-            if store is not None and new_bytes:
-                store.refresh_budget(new_bytes)  # Only now, so that the load still gets all that was cached.
+            if new_bytes:
+                self.refresh_budget(new_bytes)  # Only now, so that the load still gets all that was cached.
             yield replace(lease, room=lease.room.intersection(lease.entry.layout)) if lease.entry else lease
         if self._afterwards is not None and wanted is None and not lease.is_hit:
             self._afterwards.unfilled.add(self._file.identity.path)

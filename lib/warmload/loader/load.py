@@ -116,6 +116,7 @@ class Load:
     def gather(self, names: Collection[str]) -> None:
         """Reads tensors in order before they are taken out of it, where the drive would have to seek."""
         if self.header.is_in_file and not self.is_warm(names) and not self._keeps_later:
+            self._keeping.refresh_budget()
             self.prefetch(names)
 
     def prefetch(self, names: Collection[str], usual: Dtypes | None = None) -> None:
