@@ -19,8 +19,8 @@ from ..webui.choices import Choices
 from ..webui.hashes import Hashes
 from ..webui.seams import PRESENT, Seams
 from ..webui.transaction import SwitchCall, SwitchTransaction
+from . import block_counts, readers
 from . import blueprint as blueprints
-from . import readers
 from .placement import MANAGER_SEAMS, Placement
 from .switch import ForkSwitch, Rehearsal
 from .uploads import Uploads
@@ -65,6 +65,7 @@ class ForkLoader:
 
     def wrappers(self) -> Iterator[Wrapper]:
         yield script_callbacks, "model_loaded_callback", self._announce_model
+        yield from block_counts.wrappers()
         upload_seams = {self._memory_manager: {"load_models_gpu": "models, ..."}}
         if self._adapter.has(upload_seams, "uploads to the GPU are not timed"):
             yield importlib.import_module(self._memory_manager), "load_models_gpu", self._uploads.load_models_gpu

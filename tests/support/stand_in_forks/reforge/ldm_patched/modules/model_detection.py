@@ -14,3 +14,8 @@ def unet_prefix_from_state_dict(state_dict):
 
 def model_config_from_unet(state_dict, unet_key_prefix):
     return Config(state_dict)
+
+
+def count_blocks(state_dict_keys, prefix_string):
+    found = ([key for key in state_dict_keys if key.startswith(prefix_string.format(count))] for count in range(99))
+    return next(count for count, keys in enumerate(found) if not keys)
