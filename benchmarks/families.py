@@ -47,10 +47,11 @@ class Host(WebUi):
         return seconds
 
     def _draw(self, selection: Selection) -> float:
-        prompt = (IMAGE | selection.request)["prompt"]
+        request, prompts = IMAGE | selection.request, {}
         if self._prompt_numbers is not None:
-            prompt = f"{prompt} {next(self._prompt_numbers)}"
-        return self.draw(selection, prompt=prompt).seconds if self._draws else 0.0
+            number = next(self._prompt_numbers)
+            prompts = {name: f"{request.get(name, '')} {number}" for name in ("prompt", "negative_prompt")}
+        return self.draw(selection, **prompts).seconds if self._draws else 0.0
 
 
 def warm_switches(stock: Host, warm: Host, pair: list[Selection], runs: int, limit: float | None) -> Iterator[Bar]:
