@@ -25,6 +25,7 @@ from web_ui import HostError, Selection, WebUi
 _START_SECONDS = 900
 _ROUTES_SECONDS = 60
 _READY_PATH = "/sdapi/v1/samplers"
+_STARTED = b"Startup time"  # A request before that can stop a web UI from adding its API.
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,12 @@ class Launcher:
         host, log = WebUi(self.url), self.folder / "log.txt"
         if host.answers(_READY_PATH):
             sys.exit(f"A web UI is already running at {self.url}.")
-        environment = os.environ | {"DATA_DIR": str(self.folder / "data")}
+        environment = os.environ | {"DATA_DIR": str(self.folder / "data"), "PYTHONUNBUFFERED": "1"}
         with log.open("wb") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             shell = self.group.start(["sh", "-c", self.command], env=environment, **streams)
         deadline = time.monotonic() + _START_SECONDS
-        while not host.answers(_READY_PATH):
+        while not (_STARTED in log.read_bytes() and host.answers(_READY_PATH)):
             if shell.poll() is not None or time.monotonic() > deadline:
                 raise HostError(f"The web UI did not start:\n{log.read_text(errors='replace')[-2000:]}")
             time.sleep(0.2)
