@@ -22,6 +22,7 @@ from warmload.formats.shards import find_model
 from warmload.manager import manager as manager_module
 from warmload.manager import modules as modules_module
 from warmload.manager.errors import RefusedError
+from warmload.manager.guessing import Guessing
 from warmload.manager.modules import Modules
 from warmload.manager.service import Service
 
@@ -313,7 +314,8 @@ def test_a_checkpoint_that_lends_its_text_encoder_is_read_only_that_far_and_stay
 
 
 @each_forge
-def test_a_change_of_module_does_not_restart_the_checkpoints_read(kind, models, reads):
+def test_a_change_of_module_does_not_restart_the_checkpoints_read(kind, models, reads, monkeypatch):
+    monkeypatch.setattr(Guessing, "tick", lambda self: None)  # A guess at the selected model might read it first.
     with fork(kind, models) as host:
         may_go_on = threading.Event()
         reads.before = lambda name: may_go_on.wait()
