@@ -14,6 +14,7 @@ from warmload import CheckpointError
 from warmload.common.errors import BrokenDownloadError
 from warmload.formats.damage import KNOWN_DAMAGE
 from warmload.loader import hashing
+from warmload.system.identity import FileIdentity
 
 A, B, C = (f"{name}.safetensors" for name in "abc")
 
@@ -198,6 +199,26 @@ def test_reload_ui_during_sampling_leaves_the_job_its_hash(as_in_stock):
     as_in_stock(lambda host, gate: host.draw(while_sampling=host.unload_scripts))
 
 
+def test_reload_ui_as_the_hash_ends_leaves_the_next_job_its_hash(kind, folder, monkeypatch):
+    expected, stored, drawn = any_host.stock_image(kind, 2), threading.Event(), threading.Event()
+    with any_host.start(kind, folder, A) as host:
+        gate, label = Gate(monkeypatch), host.adapter.hashes._label
+
+        def late_label(info, models):
+            stored.set()
+            drawn.wait(0.2)
+            label(info, models)
+
+        load(host, B)
+        monkeypatch.setattr(host.adapter.hashes, "_label", late_label)
+        gate.open()
+        assert stored.wait(60)
+        host.unload_scripts()
+        found = host.sd_models.model_data.sd_model.sd_model_hash
+        drawn.set()
+    assert found == expected[1]
+
+
 def test_without_hashing_nothing_waits(as_in_stock):
     def play(host, gate):
         host.shared.cmd_opts.no_hashing = True
@@ -217,12 +238,15 @@ def test_a_request_of_an_unknown_class_waits_before_it_samples(as_in_stock):
     assert as_in_stock(play) == [B, "sampling"]
 
 
+def find_hole(job):
+    if job.is_cancelled:  # As a selection's read is by the load. It reads no further.
+        return
+    KNOWN_DAMAGE.add(job.file, "It has a hole.", None)  # With an offset, any later look would find the file mended.
+    raise BrokenDownloadError("It has a hole.")
+
+
 @pytest.mark.parametrize("in_infotext", [True, False])
 def test_no_image_is_saved_from_a_file_in_which_the_hash_finds_a_hole(kind, folder, monkeypatch, in_infotext):
-    def find_hole(job):
-        KNOWN_DAMAGE.add(job.file, "It has a hole.", 0)
-        raise BrokenDownloadError("It has a hole.")
-
     with any_host.start(kind, folder, A) as host:
         gate = Gate(monkeypatch)
         monkeypatch.setattr(hashing.HashJob, "_hash_the_rest", find_hole)
@@ -233,6 +257,16 @@ def test_no_image_is_saved_from_a_file_in_which_the_hash_finds_a_hole(kind, fold
             with pytest.raises(CheckpointError, match="hole"):
                 host.draw(while_sampling=gate.sampling)
         assert (host.requests.saved, gate.events) == ([], ["sampling", B])
+
+
+def test_a_prefetch_that_was_under_way_does_not_hide_the_hole(kind, folder, monkeypatch):
+    with any_host.start(kind, folder, A) as host:
+        gate = Gate(monkeypatch)
+        monkeypatch.setattr(hashing.HashJob, "_hash_the_rest", find_hole)
+        assert isinstance(any_host.switch(host, B), CheckpointError)
+        with host.adapter.host.hashing(FileIdentity.of(folder / B)), pytest.raises(CheckpointError, match="hole"):
+            host.adapter.hashes.require_no_hole(host.sd_models.checkpoint_aliases[B])
+        gate.open()
 
 
 def test_the_hosts_own_field_and_open_are_back_after_unloading(kind, folder):

@@ -49,8 +49,9 @@ class Hashes:
 
     def begin(self, info: Any, file: FileIdentity) -> HashJob | None:
         """Returns a job for the load to feed, unless the hash is known, unwanted or already under way."""
-        self._failed.pop(info.filename, None)
         with self._lock:
+            if not KNOWN_DAMAGE.of(file.path, *file.version):  # A prefetch may have passed its checks before the find.
+                self._failed.pop(info.filename, None)
             earlier = self._pending.pop(info.filename, None)
             if earlier is not None and earlier.job.file == file:
                 earlier.info = info
@@ -106,7 +107,9 @@ class Hashes:
 
     def hurry(self, filename: str) -> HashJob | None:
         """The job then reads even during a switch, which may be the very thing that waits."""
-        if (pending := self._pending.get(filename)) is None:
+        with self._lock:  # A job that has left the list may still be labelling its model.
+            pending = self._pending.get(filename)
+        if pending is None:
             return None
         pending.job.finish()
         pending.job.hurry()
