@@ -1,6 +1,7 @@
 """Jobs in each stand-in web UI while a new file's hash is held back."""
 
 import copy
+import sys
 import threading
 from pathlib import Path
 
@@ -267,6 +268,15 @@ def test_a_prefetch_that_was_under_way_does_not_hide_the_hole(kind, folder, monk
         with host.adapter.host.hashing(FileIdentity.of(folder / B)), pytest.raises(CheckpointError, match="hole"):
             host.adapter.hashes.require_no_hole(host.sd_models.checkpoint_aliases[B])
         gate.open()
+
+
+def test_a_jobs_thread_leaves_no_connection_to_the_hosts_store(kind, folder):
+    with any_host.start(kind, folder, A) as host:
+        sections, adapter = sys.modules["modules.cache"].sections, host.adapter
+        adapter.host.manager.preload(B)
+        wait_until(lambda: f"checkpoint/{B}" in sections["hashes"])
+        wait_until(lambda: not (adapter.service.prefetcher.jobs() or adapter.service.prefetcher.running))
+    assert [thread.name for each in sections.values() for thread in each.connected if not thread.is_alive()] == []
 
 
 def test_the_hosts_own_field_and_open_are_back_after_unloading(kind, folder):

@@ -173,6 +173,7 @@ class Hashes:
             if job.sha256 is not None:  # Labelling asks for the file's date, and its drive may be what failed.
                 self._label(pending.info, _loaded_models())
         self.on_finished()
+        disconnect_this_thread()
 
     def _label(self, info: Any, models: list[Any]) -> None:
         """Does what the host's loader would have done with the hash."""
@@ -196,6 +197,13 @@ class Hashes:
                 model.sd_model_hash = info.shorthash
                 if sd_models.model_data.sd_model in (model, None):
                     shared.opts.data["sd_checkpoint_hash"] = info.sha256
+
+
+def disconnect_this_thread() -> None:
+    """The host's stores open a database for each thread. A job's would stay open until the next full collection."""
+    for section in "hashes", STORE:
+        if close := getattr(cache.cache(section), "close", None):  # Before A1111 1.9, a store is a dict.
+            close()
 
 
 def _forget_if_of_another_file(key: str, file: FileIdentity, modified: float) -> None:

@@ -17,7 +17,7 @@ from ...manager.service import Service
 from ...system.identity import FileIdentity
 from . import settings
 from .foresight import Foresight
-from .hashes import Hashes
+from .hashes import Hashes, disconnect_this_thread
 from .listing import Listing, listed, path_of
 
 _NOT_CHECKPOINTS = (".vae.ckpt", ".vae.safetensors")
@@ -95,6 +95,7 @@ class WebUiHost(Host):
     def hashing(self, file: FileIdentity) -> Iterator[HashJob | None]:
         info = listed().get(file.path)
         job = self._hashes.begin(info, file) if info else None
+        disconnect_this_thread()
         try:
             yield job
         except BaseException:
