@@ -404,6 +404,7 @@ def choose_during_the_read(host, reads, name, *, once_a_load_waits):
 
 
 @each_forge
+@pytest.mark.usefixtures("no_guesses")
 def test_a_newer_selection_cancels_the_read(kind, models, reads):
     with start(kind, models) as host:
         host.switch(A)
@@ -415,6 +416,7 @@ def test_a_newer_selection_cancels_the_read(kind, models, reads):
 
 
 @each_forge
+@pytest.mark.usefixtures("no_guesses")
 def test_a_choice_made_while_a_load_waits_is_for_the_next_image(kind, models, reads):
     expected = stock_images(kind, models, [(FULL, None, {}), (B, None, {})])
     with start(kind, models) as host:

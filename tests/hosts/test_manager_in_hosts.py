@@ -57,6 +57,7 @@ def draw_grid(host, names, while_sampling, label="Checkpoint name"):
 
 
 @pytest.mark.parametrize("budget", ["1", "0.003"])
+@pytest.mark.usefixtures("no_guesses")
 def test_a_grids_next_checkpoint_is_read_while_the_current_one_samples(kind, models, reads, budget):
     with start(kind, models, warmload=False) as host:
         expected = draw_grid(host, [A, B, A, C], lambda: None)
@@ -82,6 +83,7 @@ def test_a_grid_that_has_ended_is_forgotten(kind, models, reads):
         assert (B in reads, [each.name for each in host.adapter.host.manager.outlook.order]) == (False, [A])
 
 
+@pytest.mark.usefixtures("no_guesses")
 def test_the_refiner_and_hires_checkpoints_are_read_only_after_the_hosts_own_files(kind, models, reads):
     with start(kind, models) as host:
         reads.clear()

@@ -22,7 +22,6 @@ from warmload.formats.shards import find_model
 from warmload.manager import manager as manager_module
 from warmload.manager import modules as modules_module
 from warmload.manager.errors import RefusedError
-from warmload.manager.guessing import Guessing
 from warmload.manager.modules import Modules
 from warmload.manager.service import Service
 
@@ -314,8 +313,8 @@ def test_a_checkpoint_that_lends_its_text_encoder_is_read_only_that_far_and_stay
 
 
 @each_forge
-def test_a_change_of_module_does_not_restart_the_checkpoints_read(kind, models, reads, monkeypatch):
-    monkeypatch.setattr(Guessing, "tick", lambda self: None)  # A guess at the selected model might read it first.
+@pytest.mark.usefixtures("no_guesses")
+def test_a_change_of_module_does_not_restart_the_checkpoints_read(kind, models, reads):
     with fork(kind, models) as host:
         may_go_on = threading.Event()
         reads.before = lambda name: may_go_on.wait()
@@ -344,6 +343,7 @@ def test_the_modules_of_a_hires_pass_are_read_ahead(kind, models, own_checkpoint
 
 @each_forge
 @pytest.mark.parametrize("fast_refiner", [False, True])
+@pytest.mark.usefixtures("no_guesses")
 def test_a_jobs_checkpoints_get_the_selected_modules_and_not_their_own(kind, models, reads, fast_refiner):
     with fork(kind, models) as host:
         for name in (B, C):
