@@ -12,7 +12,7 @@ from modules import cache, hashes, sd_models, shared
 
 from ...common.console import logger
 from ...common.errors import BrokenDownloadError, CheckpointError
-from ...formats.damage import KNOWN_DAMAGE
+from ...formats.damage import KNOWN_DAMAGE, Damage
 from ...loader.hashing import HashJob
 from ...manager.service import Service
 from ...system.identity import FileIdentity
@@ -50,7 +50,7 @@ class Hashes:
     def begin(self, info: Any, file: FileIdentity) -> HashJob | None:
         """Returns a job for the load to feed, unless the hash is known, unwanted or already under way."""
         with self._lock:
-            if not KNOWN_DAMAGE.of(file.path, *file.version):  # A prefetch may have passed its checks before the find.
+            if not _damage_of(file):  # A prefetch may have passed its checks before the find.
                 self._failed.pop(info.filename, None)
             earlier = self._pending.pop(info.filename, None)
             if earlier is not None and earlier.job.file == file:
@@ -131,19 +131,19 @@ class Hashes:
     def require_no_hole(self, info: Any) -> None:
         """The hash reads what the load did not, and may have found one in the running model's file."""
         file = self._failed.get(info.filename)
-        if file is not None and (damage := KNOWN_DAMAGE.of(file.path, *file.version)) is not None:
+        if file is not None and (damage := _damage_of(file)) is not None:
             raise BrokenDownloadError(damage.message)
 
     def repeat_if_failed(self, info: Any) -> None:
         """Once, when the drive answers again. A bad sector would otherwise cost every image a read of the file."""
         file = self._failed.get(info.filename)
-        if file is None or KNOWN_DAMAGE.of(file.path, *file.version):
+        if file is None or _damage_of(file):
             return
         with suppress(CheckpointError, OSError):
             if if_responsive(lambda: FileIdentity.of(file.path)) == file:
                 self.begin(info, file)
                 self.wait_for(info.filename)
-                if info.filename in self._failed and not KNOWN_DAMAGE.of(file.path, *file.version):
+                if info.filename in self._failed and not _damage_of(file):
                     del self._failed[info.filename]
                     logger.warning(
                         "%s could not be read for its hash, so its images have none. Check its drive.", info.name
@@ -204,6 +204,10 @@ def disconnect_this_thread() -> None:
     for section in "hashes", STORE:
         if close := getattr(cache.cache(section), "close", None):  # Before A1111 1.9, a store is a dict.
             close()
+
+
+def _damage_of(file: FileIdentity) -> Damage | None:
+    return KNOWN_DAMAGE.of(file.path, *file.version)
 
 
 def _forget_if_of_another_file(key: str, file: FileIdentity, modified: float) -> None:
