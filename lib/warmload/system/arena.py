@@ -63,16 +63,16 @@ class Arena:
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, strides: Sequence[int] | None = None
     ) -> Tensor:
         """Like `torch.empty`, which it is outside a switch or on another device."""
-        like = torch.empty(shape, dtype=dtype, device="meta")
-        like = like if strides is None else torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-        nbytes = like.untyped_storage().nbytes()
+        strides = torch.empty(shape, device="meta").stride() if strides is None else strides
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        nbytes = (last + 1) * dtype.itemsize if all(shape) else 0
         is_ours = self.is_open and device.type == "cpu" and nbytes >= _LEAST_BYTES
         if not is_ours or self._memory is None or (place := self._take(nbytes)) is None:
-            return torch.empty_strided(shape, like.stride(), dtype=dtype, device=device)
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
         owner = np.frombuffer(self._memory, np.uint8, nbytes, place[0])  # The storage keeps it alive.
         weakref.finalize(owner, self._return, *place).atexit = False
         storage = torch.from_numpy(owner).untyped_storage()
-        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, tuple(shape), like.stride())
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, tuple(shape), tuple(strides))
 
     def untouched_bytes(self, new: Tensor) -> int:
         """The RAM that writing a new tensor will take."""

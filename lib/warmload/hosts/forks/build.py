@@ -37,6 +37,12 @@ class Build:
         self.placeholders: Placeholders | None = Placeholders()  # None once they have failed.
         self._recorder = recorder
         self._design = design
+        self._reused: set[nn.Module] = set()
+
+    @property
+    def has_constructed(self) -> bool:
+        """Whether some part has new layers, or ones that make their own tensors."""
+        return not self.parts or any(m not in self._reused or part.refilled_layers for m, part in self.parts.items())
 
     def run(self, construct: Callable[[], Any]) -> Any:
         """Should placeholders not do for the host, it constructs again, from what its own reader gives."""
@@ -86,6 +92,7 @@ class Build:
         self._fill(filling, are_new=is_empty)
         part.take_samples()
         self.parts[part.module] = part
+        self._reused.add(part.module)
 
     def _load_state_dict(
         self, original: Function, module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any

@@ -1,6 +1,7 @@
 """A part of a model, such as its VAE, and the cheapest way to give it the weights of a selection."""
 
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -165,7 +166,7 @@ class Part:
             tensor, (shape, strides, dtype) = slot.tensor, self._layouts[key]
             target = device or tensor.device
             if tensor.dtype != dtype or tensor.device != target or tensor.shape != shape:
-                with torch.inference_mode(tensor.is_inference()):
+                with _in_mode_of(tensor):
                     slot.assign(ARENA.empty(shape, dtype, target, strides))
             filling.write(weights[key], slot.tensor)
         for prefix, own in self._by_layer(weights).items():
@@ -181,7 +182,7 @@ class Part:
 
     def empty_slots(self) -> None:
         for _, slot in self._slots(self._layouts):
-            with torch.inference_mode(slot.tensor.is_inference()):
+            with _in_mode_of(slot.tensor):
                 slot.assign(torch.empty(0, dtype=slot.tensor.dtype))
 
     def _slots(self, keys: Collection[str]) -> Iterator[tuple[str, Slot]]:
@@ -209,6 +210,12 @@ class Part:
             for key, weight in weights.items()
             if not is_unused(key)
         }
+
+
+def _in_mode_of(tensor: Tensor) -> AbstractContextManager[object]:
+    """Entering a mode for each of a model's tensors costs as much as assigning them."""
+    is_inference = tensor.is_inference()
+    return nullcontext() if is_inference == torch.is_inference_mode_enabled() else torch.inference_mode(is_inference)
 
 
 def _prefixes_of(key: str) -> Iterator[str]:

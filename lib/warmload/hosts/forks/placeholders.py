@@ -63,7 +63,7 @@ class Placeholders:
         if not file.can_be_streamed:
             raise NeedsValuesError
         self.were_made, header = True, file.load.header
-        blanks = {name: header.tensors[name].empty("meta") for name in file.names}
+        blanks = {name: file.blanks[name] for name in file.names}
         if not header.gguf:
             return {name: Placeholder.make(blank, StoredAt(file, name), self) for name, blank in blanks.items()}
         try:

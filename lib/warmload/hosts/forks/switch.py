@@ -13,6 +13,7 @@ from ...common.units import MIB
 from ...formats.contents import Contents
 from ...manager.service import Service
 from ...system import heap
+from ...system.arena import ARENA
 from ...timing.log import explain
 from ...timing.recorder import Recorder
 from ...timing.report import BUILD, HOST
@@ -146,7 +147,8 @@ class ForkSwitch(Switch):
 
     def adopt(self, model: Any) -> None:
         """Prepares the model, just built, for being overwritten later."""
-        heap.trim()  # Not earlier, since memory that the new weights take over needs no first touch.
+        if self.build.has_constructed or not ARENA.is_open:  # Otherwise no weight has come from the heap.
+            heap.trim()  # Not earlier, since memory that the new weights take over needs no first touch.
         self.recorder.mark("Put the model together", kind=BUILD)
         self.recorder.describe(list(weights_of(model)))
         blueprint: Blueprint | str
