@@ -245,7 +245,10 @@ class Load:
             may_stage=self._staging is not None and not (self._takes_passes and self._has_staged),
             unpacked_is_staged=came_from_copy,
             needs_hash=self._needs_hash and not keeps_later,
+            is_hashed_afterwards=self._needs_hash and keeps_later,
         )
+        if self.hash_job is not None and inventory.is_hashed_afterwards and self._copy is None:
+            self.hash_job.reads_beside_host = True
         origin = self._run_with_fallback(needed, wanted, inventory, transfer, lease)[-1].origin
         is_read_again = self._has_staged or (self.hash_job is not None and not self.hash_job.was_given_everything)
         if origin is Origin.FILE and lease.entry is not None and not is_read_again:

@@ -56,6 +56,7 @@ class Job(ABC):
         self.has_turn = False
         self.must_stop = False  # It is to end its turn, and then queue again.
         self.is_awaited = False  # A user waits for it, so it reads whatever else goes on.
+        self.reads_beside_host = False  # Its drive is too fast for the web UI's own reads to suffer.
         self.is_cancelled = False
         self.has_ended = False
 
@@ -162,7 +163,7 @@ class DiskScheduler:
                 raise ReadStoppedError
             job.has_turn = False
             self._changed.notify_all()
-        if self._foreground or host_may_read:
+        if self._foreground or (host_may_read and not job.reads_beside_host):
             return False
         if not any(other.has_turn for other in rivals):
             job.has_turn = job is min(rivals, key=self._place_in_queue)
