@@ -13,7 +13,8 @@ import json
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import cycle
 from pathlib import Path
 
 from bars import Bar, report
@@ -23,7 +24,7 @@ from launching import add_limit_arguments, check_limit, find_files, fresh_launch
 from warmload.cli.benchmark.baselines import PlainRead
 from warmload.common.units import format_bytes
 from warmload.system.page_cache import drop_from_page_cache, supports_direct_reads
-from web_ui import Selection, read_selections
+from web_ui import IMAGE, Selection, read_selections
 
 _SIDES = ("stock", "warmload")
 _FAVOURITES_ON_HARD_DISK_BAR = 0.1
@@ -53,6 +54,10 @@ def plain_read_speed(path: Path, *, hard_disk: bool) -> float:
     return path.stat().st_size / min(seconds)
 
 
+def with_lora(model: Selection, file: str | None) -> Selection:
+    return replace(model, request={"prompt": f"{IMAGE['prompt']} <lora:{Path(file).stem}:1>"}) if file else model
+
+
 class Day:
     def __init__(self, name: str, models: list[Selection], options: argparse.Namespace) -> None:
         self._name, self._models, self._options = name, models, options
@@ -60,6 +65,10 @@ class Day:
         self._scale = options.scale or round(sum(path.stat().st_size for path in first) / SDXL_BYTES, 2)
         self._steps = plan(name, len(models), options.switches, seed=options.seed, scale=self._scale)
         self._files = find_files(options.models, (models[number] for number in models_in(self._steps)))
+        if options.loras and name != "family":
+            loras = dict(zip(dict.fromkeys(models_in(self._steps)), cycle(options.loras)))
+            self._files += find_files(options.models, map(Selection, loras.values()))
+            self._models = [with_lora(model, loras.get(number)) for number, model in enumerate(models)]
 
     def measure(self) -> int:
         """Returns the exit status."""
@@ -138,6 +147,7 @@ def main() -> int:
         parser.add_argument(f"--{side}", nargs=2, required=True, metavar=("COMMAND", "URL"))
     add_limit_arguments(parser)
     parser.add_argument("--checkpoints", nargs="+", default=[], help="of one architecture, the favourites first")
+    parser.add_argument("--loras", nargs="+", default=[], metavar="FILE", help="each checkpoint is used with one")
     parser.add_argument("--family", nargs="+", metavar=("SELECTIONS.json", "KEY"), help="the models of that day")
     parser.add_argument("--results", type=Path, required=True, metavar="FOLDER", help="gets each side's JSON")
     parser.add_argument("--run", nargs="*", choices=_SIDES, default=_SIDES, help="the rest is read from the results")

@@ -230,7 +230,9 @@ def test_a_favourite_that_has_been_deleted_makes_way_for_the_next_likeliest(mode
 
 
 def state_of(host, name):
-    return render_table([row for row in host.manager.rows() if row.name == name], "name", descending=False, if_empty="")
+    return render_table(
+        [row for row in host.manager.rows() if row.name == name], "checkpoint", "name", descending=False, if_empty=""
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

@@ -99,6 +99,7 @@ class Host:
     def living_in(self, folder, data=None):
         with tempfile.TemporaryDirectory() as scratch:
             self.paths.data_path, self.sd_models.model_path = data or scratch, str(folder)
+            self.paths.models_path = str(folder.parent / f"{folder.name}-models")
             for path in folder.glob("*.*"):
                 self.sd_models.CheckpointInfo(path).register()
             try:

@@ -116,7 +116,7 @@ def test_a_model_that_the_user_evicted_is_not_the_caches_fault(large, slow_disk)
 
 
 def test_fp32_and_ema_bytes(models, slow_disk, monkeypatch):
-    monkeypatch.setattr(verdicts, "_WORTH_SECONDS", 0.02)
+    monkeypatch.setattr(verdicts, "WORTH_SECONDS", 0.02)
     with start(models, FULL) as host:
         assert "1 MB of 2 MB were read only" in verdict(host.adapter.service, "fp32").finding
         assert "2 MB of the file are EMA" in verdict(host.adapter.service, "ema").finding
@@ -196,7 +196,7 @@ def test_swapping_by_the_systems_counters(large, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux" or not psutil.swap_memory().total, reason="needs Linux with swap")
 def test_real_swapping(large, monkeypatch):
-    monkeypatch.setattr(verdicts, "_WORTH_SECONDS", 0)
+    monkeypatch.setattr(verdicts, "WORTH_SECONDS", 0)
     ballast, write_span, page_out = mmap.mmap(-1, 200 * 10**6, mmap.MAP_PRIVATE), Transfer.write, 21  # MADV_PAGEOUT
     ballast.write(os.urandom(10**6) * 200)
     with standalone(large) as host:
@@ -209,7 +209,7 @@ def test_real_swapping(large, monkeypatch):
 
 
 def test_a_quick_load_has_nothing_to_fix(large, monkeypatch):
-    monkeypatch.setattr(verdicts, "_WORTH_SECONDS", 60)  # However busy this machine is.
+    monkeypatch.setattr(verdicts, "WORTH_SECONDS", 60)  # However busy this machine is.
     with standalone(large) as host:
         for name in (A, B, A):
             host.switch(name)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from ..manager.roles import CONTROLNET, LORA, UPSCALER, VAE
+from ..timing.job_verdicts import Advice
 from .forks.patchers import COMFY_PATCHER, FORGE_PATCHER, Patcher
 from .webui.seams import PRESENT, Seams
 
@@ -16,6 +18,7 @@ class HostSpec:
     seams: Seams  # If one differs, the web UI loads by itself.
     reuse_seams: Seams = field(default_factory=dict)  # If one differs, a fork builds each model anew.
     patcher: Patcher | None = None  # How a fork applies LoRAs.
+    patcher_module: str | None = None
     memory_manager: str | None = None  # The module with which a fork moves weights to the GPU.
     extensions: tuple[str, ...] = (".safetensors", ".ckpt")  # Of the files that it lists as checkpoints.
     dropdown: str = "#setting_sd_model_checkpoint"
@@ -23,7 +26,11 @@ class HostSpec:
     dropdown_is_sorted: bool = False  # Although the web UI's own list is in no order.
     pairs_vaes_by_name: bool = True
     retitles_selection: bool = False  # It writes the hash into the name of the selected checkpoint.
+    advice: Advice = field(default_factory=Advice)
 
+
+_FOLDER_FLAGS = {LORA: "--lora-dir", CONTROLNET: "--controlnet-dir", UPSCALER: "--esrgan-models-path", VAE: "--vae-dir"}
+_ONLINE_LORAS = 'With a quantised model, set "Diffusion in Low Bits" to "Automatic (fp16 LoRA)", which merges nothing.'
 
 A1111 = HostSpec(
     name="A1111",
@@ -60,6 +67,10 @@ A1111 = HostSpec(
         "modules.processing": {"process_images_inner": "p"},
     },
     retitles_selection=True,
+    advice=Advice(
+        _FOLDER_FLAGS,
+        on_merging='Or tick "Lora/Networks: use old method" under Compatibility in Settings, which merges nothing.',
+    ),
 )
 
 _FORGE_LOADER_SEAMS: Seams = {
@@ -98,10 +109,16 @@ FORGE = HostSpec(
         "backend.patcher.lora": {"LoraLoader.refresh": "self, lora_patches, offload_device, force_refresh"},
     },
     patcher=FORGE_PATCHER,
+    patcher_module="backend.patcher.base",
     memory_manager="backend.memory_management",
     extensions=(".safetensors", ".ckpt", ".gguf"),
     dropdown=".model_selection",
     pairs_vaes_by_name=False,  # It still has the function, but never calls it.
+    advice=Advice(
+        _FOLDER_FLAGS,
+        on_merging=_ONLINE_LORAS,
+        on_moving='Raise "GPU Weights (MB)" at the top of the page, and start without --always-offload-from-vram.',
+    ),
 )
 
 NEO = HostSpec(
@@ -116,11 +133,17 @@ NEO = HostSpec(
         "modules.sd_vae": {"_load_vae_dict": "model, ..."},
     },
     patcher=COMFY_PATCHER,
+    patcher_module=FORGE.patcher_module,
     memory_manager=FORGE.memory_manager,
     extensions=FORGE.extensions,
     dropdown_acts_on_change=False,
     dropdown_is_sorted=True,
     pairs_vaes_by_name=False,
+    advice=Advice(
+        _FOLDER_FLAGS | {LORA: "--lora-dirs", CONTROLNET: "--controlnet-dirs", VAE: "--vae-dirs"},
+        on_merging=_ONLINE_LORAS,
+        on_moving="Start with a lower --reserve-vram, and without --disable-smart-memory, --lowvram and --novram.",
+    ),
 )
 
 REFORGE = HostSpec(
@@ -150,7 +173,13 @@ REFORGE = HostSpec(
         "ldm_patched.modules.model_management": {"unet_dtype": "device, model_params, supported_dtypes, weight_dtype"},
     },
     patcher=COMFY_PATCHER,
+    patcher_module="ldm_patched.modules.model_patcher",
     memory_manager="ldm_patched.modules.model_management",
+    advice=Advice(
+        _FOLDER_FLAGS,
+        on_merging="A model that leaves VRAM loses them too, which --always-high-vram prevents if it fits.",
+        on_moving="Start with a lower --reserve-vram, and without --always-offload-from-vram and --always-low-vram.",
+    ),
 )
 
 # The first that is detected counts. Forks keep their parents' names as dead stubs, so each comes before its parent.

@@ -32,20 +32,31 @@ class HashJob(FedJob):
     """
 
     def __init__(
-        self, scheduler: DiskScheduler, file: FileIdentity, on_done: Callable[["HashJob"], None] = lambda job: None
+        self,
+        scheduler: DiskScheduler,
+        file: FileIdentity,
+        on_done: Callable[["HashJob"], None] = lambda job: None,
+        start: int = 0,
     ) -> None:
+        """The bytes before `start` are left out, as some web UIs leave out a LoRA's header."""
         super().__init__(scheduler, Priority.HASH, file.path)
         self.file = file
         self.hashing = Activity("SHA-256")
-        self.sha256: str | None = None  # It stays None if the file has changed, is broken or cannot be read.
+        self.digest: str | None = None  # It stays None if the file has changed, is broken or cannot be read.
         self.bytes_reread = 0
         self._on_done = on_done
+        self._start = start
         self._digest = hashlib.sha256()
         self._backlog: dict[int, bytes] = {}
         self._backlog_bytes = 0
         self._position = 0
         self._accept_below = file.size
         scheduler.start(self)
+
+    @property
+    def sha256(self) -> str | None:
+        """Of the whole file."""
+        return None if self._start else self.digest
 
     def expect(self, spans: Sequence[Span]) -> None:
         """Told the load's plan, so that nothing beyond its first gap is held in vain."""
@@ -82,16 +93,19 @@ class HashJob(FedJob):
         try:
             while (data := self._next_offered()) is not None:
                 with self.hashing.working(len(data)):
-                    self._digest.update(data)
+                    self._add(self._position - len(data), memoryview(data))
             self._backlog.clear()
             self._hash_the_rest()
             if not self.is_cancelled:
                 self.file.require_unchanged()
-                self.sha256 = self._digest.hexdigest()
+                self.digest = self._digest.hexdigest()
         except (CheckpointError, MemoryError, ReadStoppedError):
-            self.sha256 = None
+            self.digest = None
         if not self.is_cancelled:
             self._on_done(self)
+
+    def _add(self, position: int, data: memoryview) -> None:
+        self._digest.update(data[max(0, self._start - position) :])
 
     def _next_offered(self) -> bytes | None:
         with self._backlog_changed:
@@ -117,6 +131,6 @@ class HashJob(FedJob):
                 chunk = buffer[: self.file.size - position]
                 unless_stalled(path, partial(read_at, file, path, position, chunk))
                 zeros.scan(position, chunk)
-                self._digest.update(chunk)
+                self._add(position, chunk)
                 self.bytes_reread += len(chunk)
         require_no_holes(self.file, zeros)  # Of a file that the web UI maps by itself, we see no other bytes.

@@ -49,9 +49,12 @@ class Keeping:
 
     def is_on_fast_storage(self, origin: FileIdentity) -> bool:
         """`origin` is the file, or its staged copy. A read will say what is wrong with one that cannot be sampled."""
+        return self._file.header.is_in_file and self.is_fast(origin)
+
+    def is_fast(self, origin: FileIdentity) -> bool:
         if origin not in self._is_fast:
             self._is_fast[origin] = False
-            if self._afterwards is not None and self._file.header.is_in_file and origin.size >= _SMALL_BYTES:
+            if self._afterwards is not None and origin.size >= _SMALL_BYTES:
                 with suppress(CheckpointError), explaining_os_errors(origin.path):
                     self._is_fast[origin] = bool(if_responsive(lambda: is_fast_to_read(origin)))
         return self._is_fast[origin]

@@ -1,7 +1,7 @@
 """One file's load: it takes stock of the RAM cache and the staged copy, makes a plan, runs it and records it."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 
@@ -53,6 +53,7 @@ class Load:
         staging: Staging | None = None,
         file_format: Format = SAFETENSORS,
         afterwards: Afterwards | None = None,
+        known: WeightFile | None = None,
     ) -> None:
         self.hash_job: HashJob | None = None  # It gets the bytes of the first pass over the original.
         self.is_gentle = False  # For a read beside the sampler.
@@ -66,8 +67,8 @@ class Load:
         self._has_peeked = False
         self._has_staged = False
         self._takes_passes = False
-        known = store.find(identity) if store else None
-        self.file = known or self._open(PICKLE if unpacker else file_format)
+        cached = store.find(identity) if store else None
+        self.file = cached or known or self._open(PICKLE if unpacker else file_format)
         self.header = self.file.header
         self._keeping = Keeping(self.file, store, afterwards)
         recorder.mark("Check the header")
@@ -75,6 +76,11 @@ class Load:
     @property
     def can_fill(self) -> bool:
         return self.file.format.is_streamed or self._unpacker is not None
+
+    @property
+    def is_original_fast(self) -> bool:
+        """A file that has a staged copy is taken to be slow, and its drive is left asleep."""
+        return self._copy is None and self._keeping.is_fast(self._identity)
 
     def is_warm(self, names: Collection[str]) -> bool:
         """Whether the RAM cache has these tensors as they are stored."""
@@ -307,7 +313,8 @@ class Load:
             skipped = () if plan.reads_whole_file else self.header.tensors.keys() - plan.steps[-1].names
             ema = (self.header.tensors[name].nbytes for name in skipped if name.startswith(EMA_PREFIX))
             recorder.evidence.ema_bytes = sum(ema)
-        with self._staging_meanwhile(plan) as stage_job:
+        reads_drive = plan.origin in (Origin.FILE, Origin.STAGED)
+        with self._staging_meanwhile(plan) as stage_job, recorder.reading() if reads_drive else nullcontext():
             resources = Resources(
                 file=self.file,
                 transfer=transfer,

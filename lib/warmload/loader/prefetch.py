@@ -24,6 +24,8 @@ _REMEMBERED_JOBS = 24
 _OUTDATED_BY_ANY_LOAD = (Priority.SELECTED, Priority.GUESS)
 _OUTDATED_BY_OWN_LOAD = (Priority.FORESEEN, Priority.REFILL)
 _BEGAN = {  # Each completes "Reading began ...".
+    Priority.ADD_ON_NOW: "when the job arrived",
+    Priority.ADD_ON_LATER: "while the job sampled",
     Priority.FORESEEN: "while an earlier image was sampled",
     Priority.SELECTED: "on selection",
     Priority.PRELOAD: "on Preload",
@@ -146,6 +148,24 @@ class Prefetcher:
                 if own or any(awaited.values()):
                     _count_as_read(own, awaited, cached, recorder)
 
+    def join(self, path: Path, recorder: Recorder) -> Recorder | None:
+        """Waits for a running read of an add-on. Returns the record of any that was made for the running job."""
+        with self.scheduler.changing():
+            jobs = [job for job in self.scheduler.jobs(PrefetchJob) if job.path == path]
+            for job in jobs:
+                if job.has_turn and not (job.is_cancelled or job.must_stop or job.priority.is_unasked):
+                    job.hurry()
+                elif job.priority is not Priority.PIN:
+                    job.cancel()
+        self.scheduler.wait_until(lambda: all(job.is_awaited or not job.has_turn for job in jobs), _SECONDS_TO_STOP)
+        awaited = [job for job in jobs if job.is_awaited]
+        for job in awaited:
+            _wait_as_part_of_load(job, recorder)
+        with self.scheduler.changing():
+            self.failures.pop(path, None)
+            done = self._finished.pop(path, None)
+        return done.recorder if done and (done in awaited or done.priority.is_for_add_on) else None
+
     def note_success(self, job: PrefetchJob) -> None:
         if job.recorder.bytes_read:
             with self.scheduler.changing():
@@ -162,6 +182,7 @@ class Prefetcher:
         """Returns the bytes of each file that the load waited for. It reads those that are still queued by itself."""
         with self.scheduler.changing():
             jobs = [job for job in self.scheduler.jobs(PrefetchJob) if job.path in paths or not job.is_cancelled]
+            jobs = [job for job in jobs if job.priority is not Priority.ADD_ON_NOW]  # It pauses while the load reads.
             for job in jobs:
                 is_ours = job.path in paths
                 if is_ours and job.is_worth_joining:

@@ -21,6 +21,8 @@ SomeJob = TypeVar("SomeJob", bound="Job")
 class Priority(IntEnum):
     """Why a job reads, the most urgent first."""
 
+    ADD_ON_NOW = auto()  # The running job needs it before its first step.
+    ADD_ON_LATER = auto()
     FORESEEN = auto()  # The running job will ask for the file.
     SELECTED = auto()
     PRELOAD = auto()
@@ -30,6 +32,10 @@ class Priority(IntEnum):
     REFILL = auto()  # A file that a load from fast storage has not kept.
     STAGE = auto()
     CONVERT = auto()
+
+    @property
+    def is_for_add_on(self) -> bool:
+        return self in (Priority.ADD_ON_NOW, Priority.ADD_ON_LATER)
 
     @property
     def is_unasked(self) -> bool:
@@ -93,6 +99,7 @@ class DiskScheduler:
         self._changed = threading.Condition()
         self._jobs: list[Job] = []  # Oldest first.
         self._foreground = 0
+        self._reading = 0
 
     @property
     def is_busy(self) -> bool:
@@ -131,6 +138,17 @@ class DiskScheduler:
                 self._foreground -= 1
 
     @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around the reads of a load, or of an add-on that the web UI waits for. They hold back every job."""
+        with self.changing():
+            self._reading += 1
+        try:
+            yield
+        finally:
+            with self.changing():
+                self._reading -= 1
+
+    @contextmanager
     def changing(self) -> Iterator[None]:
         """Holds the lock, and then wakes whoever waits."""
         with self._changed:
@@ -163,13 +181,23 @@ class DiskScheduler:
                 raise ReadStoppedError
             job.has_turn = False
             self._changed.notify_all()
-        if self._foreground or (host_may_read and not job.reads_beside_host):
+        if self._must_wait(job, rivals, host_may_read):
             return False
         if not any(other.has_turn for other in rivals):
-            job.has_turn = job is min(rivals, key=self._place_in_queue)
+            able = (other for other in rivals if other.is_awaited or not self._must_wait(other, rivals, host_may_read))
+            job.has_turn = job is min(able, key=self._place_in_queue)
         return job.has_turn
 
+    def _must_wait(self, job: Job, rivals: list[Job], host_may_read: bool) -> bool:
+        if job.priority is Priority.ADD_ON_NOW:  # It reads while the web UI builds and encodes, after the checkpoint.
+            return bool(self._reading) or any(
+                other.is_awaited or other.priority is Priority.SELECTED for other in rivals
+            )
+        return bool(self._foreground or self._reading) or (host_may_read and not job.reads_beside_host)
+
     def _outranks(self, other: Job, job: Job) -> bool:
+        if (other.priority, job.priority) == (Priority.ADD_ON_NOW, Priority.SELECTED):
+            return False
         would_take_over = job.STOPS_TO_GIVE_WAY and other.path == job.path  # It would only go on with the same read.
         is_rival = other.drive == job.drive and not (other.is_cancelled or would_take_over)
         return is_rival and self._place_in_queue(other) < self._place_in_queue(job)

@@ -25,7 +25,7 @@ class Unpacked:
 
 def unpickle(file: FileIdentity, unpacker: Unpacker, recorder: Recorder) -> Unpacked:
     reading = Activity("Read")
-    with reading.working(file.size):
+    with recorder.reading(), reading.working(file.size):
         tensors = unpacker()
     file.require_unchanged()
     require_no_holes_in_tensors(file, tensors)

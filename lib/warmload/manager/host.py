@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from ..convert.companions import vae_beside
+from ..formats.header import Header
 from ..loader.hashing import HashJob
 from ..system.identity import FileIdentity
 from .catalog.catalog import Model
+from .roles import AddOn
 
 
 class Host(ABC):
@@ -23,6 +25,10 @@ class Host(ABC):
 
     @abstractmethod
     def folders(self) -> Sequence[Path]: ...
+
+    def folders_of(self, role: str) -> Sequence[Path]:
+        """Where it looks for add-ons."""
+        return ()
 
     @abstractmethod
     def accepts(self, file_name: str) -> bool:
@@ -61,6 +67,10 @@ class Host(ABC):
     def hashing(self, file: FileIdentity) -> AbstractContextManager[HashJob | None]:
         """Around a read in the background, which feeds the job."""
         return nullcontext()
+
+    def where_hash_begins(self, add_on: AddOn, header: Header) -> int | None:
+        """The offset from which it will hash the file at its next use. None if it will not."""
+        return None
 
     def notices(self) -> Iterable[str]:
         return ()

@@ -4,12 +4,18 @@ import math
 import threading
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from ..common.errors import CheckpointError
+from ..common.state import StateFile
 from ..formats.damage import KNOWN_DAMAGE
 from ..system.speed import DiskSpeed, measure_disk
 from ..timing.history import History
 from ..transfer.devices import known_upload_methods
+from .add_ons.demand import Demand
+from .add_ons.library import Library
+from .add_ons.reader import AddOnReader
+from .add_ons.usage import Usage
 from .catalog.catalog import Catalog, Model
 from .catalog.folder import largest_file
 from .errors import RefusedError, UnknownNameError
@@ -20,6 +26,7 @@ from .optimiser import Optimiser
 from .outlook import Outlook
 from .pins import Pins
 from .residency import Residency
+from .roles import CHECKPOINT, TITLES
 from .rows import NEEDS_ONE_FILE, Row, rows_of
 from .service import Service
 from .upkeep import Upkeep
@@ -39,10 +46,19 @@ class Manager:
         self.disk_speeds: dict[Path, DiskSpeed] = {}
         self._history = History(state_folder)
         self.catalog = Catalog(host.folders(), host.accepts, state_folder, service.is_loading, host.is_working)
-        self.outlook = Outlook(service, host, self.catalog, self.modules)
+        self.usage = Usage(state_folder)
+        self.add_on_reader = AddOnReader(service, host, self.usage)
+        self.demand = Demand(service, self.usage, self.add_on_reader)
+        self.outlook = Outlook(service, host, self.catalog, self.modules, self.demand.worths)
+        self.demand.on_change = self.outlook.update
         self._warming = Warming(service, host, self.catalog, self.pins, self.modules, self.outlook)
-        guessing = Guessing(service, host, self.catalog, self.outlook, self._warming)
-        self._upkeep = Upkeep(service, host, self.catalog, self._warming, guessing)
+        self.libraries = {
+            role: Library(role, service, host, state_folder, self._warming, self.add_on_reader, self.demand)
+            for role in TITLES
+            if role != CHECKPOINT
+        }
+        guessing = Guessing(service, host, self.catalog, self.outlook, self._warming, self.demand)
+        self._upkeep = Upkeep(service, host, self.catalog, self._warming, guessing, self.libraries.values(), self.usage)
         self.optimiser = Optimiser(service, host)
         self.read_for_job = self._warming.read_for_job
         self.read_selection = self._warming.read_selection
@@ -65,6 +81,10 @@ class Manager:
         self.service.stage_in(None)
         self.optimiser.cancel()
 
+    def library(self, role: str) -> "Manager | Library":
+        """Both have a `catalog`, `rows` and the four actions."""
+        return self if role == CHECKPOINT else self.libraries[role]
+
     def rows(self, models: Iterable[Model] | None = None) -> list[Row]:
         models = list(self.catalog.models.values() if models is None else models)
         self.modules.look_again((model.name for model in models), _SECONDS_BETWEEN_LOOKS)
@@ -79,7 +99,13 @@ class Manager:
         return [name for name, model in likely.items() if residency.is_warm(model)]
 
     def notices(self) -> list[str]:
-        files = self.pins.file, self.modules.file, self._history.file, self.catalog.known.file, self._damage_file
+        files: list[StateFile[Any]] = [
+            self.modules.file,
+            self._history.file,
+            self.catalog.known.file,
+            self._damage_file,
+        ]
+        files += [self.pins.file, self.usage.file, *(library.pins.file for library in self.libraries.values())]
         notices = [*self.host.notices(), *(file.problem for file in files if file.problem)]
         notices += [
             f"{device}: {method.explanation}."

@@ -1,12 +1,16 @@
 """Which models will be needed, and in what order."""
 
+import math
 import threading
-from collections.abc import Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from ..store.forecast import is_browsing, likely_order
+from ..store.worth import HARD_DISK_SPEED, decayed, interleaved, worth_of
 from .catalog.catalog import Catalog
 from .host import Host
 from .modules import Modules
@@ -23,9 +27,15 @@ class Choice(NamedTuple):
 
 
 class Outlook:
-    """Tells the cache its order: the running job's models, the selection, preloads, and then the forecast."""
+    """Tells the cache its order: the running job's models, the selection, preloads, and then the forecast.
 
-    def __init__(self, service: Service, host: Host, catalog: Catalog, modules: Modules) -> None:
+    Add-ons go between the forecast's models, by the wait that a byte of each saves.
+    """
+
+    def __init__(
+        self, service: Service, host: Host, catalog: Catalog, modules: Modules, add_ons: Callable[[], dict[Path, float]]
+    ) -> None:
+        self._add_ons = add_ons
         self.guesses: list[Choice] = []  # What is worth reading unasked.
         self.order: list[Choice] = []
         self._service = service
@@ -88,11 +98,25 @@ class Outlook:
             likely = [known[name] for name in likely_order(history) if name not in self._dismissed]
             first = [coming] if coming and not self._loading else []
             self.order = [*self._job, *first, *reversed(self._preloads), *likely]
-            self._service.store.expect(self._files_to_keep(self.order))
+            worths = self._worths() | dict.fromkeys(history[-1:], 0.0)  # The running model needs no copy yet.
+            ranks = [math.inf] * (len(self.order) - len(likely)) + [worths[choice.name] for choice in likely]
+            models = zip(self._files_to_keep(self.order), ranks, strict=True)
+            self._service.store.expect(interleaved(models, self._add_ons()))
             following = [choice for choice in likely if choice.name != history[-1]][:1]
             unread = [] if self._selection else first
             is_known = self._job or self._loading or (self._selection and self._host.active_path())
             self.guesses = [] if is_known else unread + ([] if is_browsing(history) else following)
+
+    def _worths(self) -> dict[str, float]:
+        loads: dict[str, float] = defaultdict(float)
+        speeds: dict[str, float] = {}
+        now = time.time()
+        for report in self._service.log.reports:
+            name, evidence = report.checkpoint, report.evidence
+            loads[name] += decayed(1, now - report.started_at)
+            if evidence.read_seconds and evidence.read_bytes:
+                speeds[name] = min(evidence.read_bytes / evidence.read_seconds, speeds.get(name, math.inf))
+        return {name: worth_of(count, speeds.get(name, HARD_DISK_SPEED)) for name, count in loads.items()}
 
     def _files_to_keep(self, order: list[Choice]) -> list[set[Path]]:
         """A module that the running model holds needs no copy for as long as each model uses it."""

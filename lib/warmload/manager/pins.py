@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.state import StateFile
+from .roles import CHECKPOINT, file_of
 
 FORMAT_VERSION = 1
 
@@ -13,8 +14,8 @@ FORMAT_VERSION = 1
 class Pins:
     """The pinned names, and their state file."""
 
-    def __init__(self, state_folder: Path) -> None:
-        self.file: StateFile[list[str]] = StateFile(state_folder / "pins.json", FORMAT_VERSION, _parse, [])
+    def __init__(self, state_folder: Path, role: str = CHECKPOINT) -> None:
+        self.file: StateFile[list[str]] = StateFile(state_folder / file_of(role, "pins"), FORMAT_VERSION, _parse, [])
         self.names = tuple(self.file.read())  # The oldest first.
         self._lock = threading.Lock()
 

@@ -15,12 +15,15 @@ from ..common.units import format_bytes, format_seconds, format_speed
 from ..system.memory import measure_memory
 from ..timing.history import hit_rate
 from ..timing.report import ORIGINS, LoadReport
+from ..timing.timeline import JobReport
 from ..timing.verdicts import verdicts_on
 from ..transfer.devices import known_upload_methods
 from ..transfer.threads import CORES
 from .manager import Manager
+from .roles import TITLES
 
 REPORTED_LOADS = 8
+REPORTED_JOBS = 3
 
 _FOREIGN_ERROR = re.compile(r"\b(\w*(?:Error|Exception|Interrupt|Exit)): .*", re.DOTALL)  # It may quote a prompt.
 _PATH_OR_URL = re.compile(r"""(?:\b\w+://|\b[A-Za-z]:[\\/]|\\\\|(?<![\w.>])[~.]*/)(?:[^"']|'(?=\w))*""")
@@ -59,15 +62,20 @@ def report_of(manager: Manager) -> str:
         speed = manager.disk_speeds.get(folder.path)
         sentences = f"{folder.models} models, {folder.method}.", *dict.fromkeys(folder.problems.values())
         facts[f"Folder {number}"] = " ".join([*sentences, str(speed or f"It is on {folder.storage or 'no drive'}.")])
-    return markdown(facts, service.log.reports, manager.notices())
+    jobs = [job for job in service.jobs.reports if job.is_notable or job is service.jobs.reports[0]]
+    return markdown(facts, service.log.reports, manager.notices(), jobs)
 
 
-def markdown(facts: dict[str, str], reports: Sequence[LoadReport], notices: Iterable[str] = ()) -> str:
+def markdown(
+    facts: dict[str, str], reports: Sequence[LoadReport], notices: Iterable[str] = (), jobs: Sequence[JobReport] = ()
+) -> str:
     lines = ["## Warmload report", "", *(f"- **{name}:** {_text(fact)}" for name, fact in facts.items())]
     lines += [f"- **Notice:** {_text(notice)}" for notice in notices]
     if reports:
         hits, loads = hit_rate(reports)
         lines.append(f"- **From RAM:** {hits} of the last {loads} loads")
+    for job in jobs[:REPORTED_JOBS]:
+        lines += ["", *_job(job)]
     for report in reports[:REPORTED_LOADS]:
         lines += ["", *_load(report, reports)]
     return "\n".join(lines) + "\n"
@@ -87,6 +95,18 @@ def _user_names() -> set[str]:
     with suppress(RuntimeError):
         names.add(Path.home().name)
     return {name for name in names if name and name.lower() not in _COMMON_USERS}
+
+
+def _job(job: JobReport) -> Iterator[str]:
+    yield f"### A job: {'sampling began' if job.has_sampled else 'it ended'} after {format_seconds(job.seconds)}"
+    yield ""
+    yield from (f"- {_text(str(remark))}" for remark in (*job.problems, *job.verdicts))
+    for file in job.files:
+        origin = f"from {ORIGINS[file.source]}, {format_bytes(file.bytes_read)} read"
+        yield f"- {_text(file.name)} ({TITLES[file.role]}): {origin}, a wait of {format_seconds(file.seconds)}"
+    yield from ("", "| Phase | Time |", "|---|---|")
+    for prefix, phases in ("", job.phases), ("Later: ", job.later_waits):
+        yield from (f"| {prefix}{_text(phase.name)} | {format_seconds(phase.seconds)} |" for phase in phases)
 
 
 def _load(report: LoadReport, history: Sequence[LoadReport]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Each checkpoint as the table and the route show it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..formats.weight_file import format_for
@@ -33,9 +33,9 @@ class ModuleRow:
     shards: int
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Row:
-    """One checkpoint in the table, and in `GET models`."""
+    """One file in the table, and in `GET models`. The defaults are those of an add-on."""
 
     name: str
     state: str
@@ -47,19 +47,19 @@ class Row:
     precision: str
     cached: bool  # Tells whether the active model is warm too.
     ram_bytes: int  # Also for a cold model that is kept in part.
-    selected: bool
+    selected: bool = False
     background: str | None  # READING, QUEUED or STAGING.
-    last_load_at: float | None
-    last_load_seconds: float | None
+    last_load_at: float | None = None
+    last_load_seconds: float | None = None
     warning: str | None  # Such as the latest load's error. Unlike a problem, it rules nothing out.
     staged: bool  # Also while it is warm or active.
     shards: int
-    conversion: str | None  # What the table offers: "optimise" or "merge".
-    modules: list[ModuleRow]
+    conversion: str | None = None  # What the table offers: "optimise" or "merge".
+    modules: list[ModuleRow] = field(default_factory=list)
     total_size: int  # With its modules.
     evictable_bytes: int  # Of `ram_bytes`. The rest is in modules that other models need.
-    page_cache_bytes: int  # Of its files that were read lately, and are not warm.
-    page_cache_is_measured: bool  # Otherwise that is an estimate.
+    page_cache_bytes: int = 0  # Of its files that were read lately, and are not warm.
+    page_cache_is_measured: bool = True  # Otherwise that is an estimate.
 
 
 def rows_of(models: Iterable[Model], service: Service, host: Host, warming: Warming) -> list[Row]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 
-from ..formats.weight_file import format_for
+from ..formats.weight_file import WeightFile, format_for
 from ..loader.keeping import Afterwards
 from ..loader.load import Load
 from ..loader.prefetch import Prefetcher
@@ -15,8 +15,10 @@ from ..store.layout import Dtypes
 from ..store.locking import Locking
 from ..store.ram import RamStore
 from ..system.identity import FileIdentity
+from ..timing.job_log import JobLog
 from ..timing.log import LoadLog
 from ..timing.recorder import Progress, Recorder
+from ..timing.timeline import CHECKPOINT, LOAD, FileRead
 
 
 class Service:
@@ -27,6 +29,7 @@ class Service:
         self.locking = Locking(self.store)
         self.afterwards = Afterwards(self.locking)
         self.log = LoadLog()
+        self.jobs = JobLog()
         self.scheduler = DiskScheduler()
         self.prefetcher = Prefetcher(self.scheduler, self.store)
         self.staging: Staging | None = None
@@ -42,8 +45,10 @@ class Service:
     def is_loading(self) -> bool:
         return self.log.running is not None
 
-    def open(self, identity: FileIdentity, recorder: Recorder, unpacker: Unpacker | None = None) -> Load:
-        return Load(identity, recorder, self.store, unpacker, self.staging, format_for(identity.path), self.afterwards)
+    def open(
+        self, file: FileIdentity, recorder: Recorder, unpacker: Unpacker | None = None, known: WeightFile | None = None
+    ) -> Load:
+        return Load(file, recorder, self.store, unpacker, self.staging, format_for(file.path), self.afterwards, known)
 
     def note_files(self, name: str, paths: Sequence[Path]) -> None:
         """Those of the load under way. A module that the running model holds will not be read, and gets no shelter."""
@@ -66,10 +71,14 @@ class Service:
     def loading(self, name: str, paths: Sequence[Path], *listeners: Callable[[Progress], None]) -> Iterator[Recorder]:
         """Around each load. The checkpoint is the first of its files."""
         try:
-            with self.log.recording(name) as recorder:
+            with self.jobs.span(f"Load {PurePath(name).name}", LOAD), self.log.recording(name) as recorder:
                 recorder.progress_listeners += listeners
+                recorder.reading = self.scheduler.reading
                 self.note_files(name, paths)
                 with self.prefetcher.handing_over(paths, recorder):
                     yield recorder
+            self.jobs.note_file(
+                FileRead(PurePath(name).name, CHECKPOINT, recorder.source, recorder.elapsed, recorder.bytes_read)
+            )
         finally:
             self.note_files(name, ())

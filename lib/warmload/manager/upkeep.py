@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 
@@ -10,6 +11,8 @@ from ..common.errors import CheckpointError
 from ..formats.shards import find_model
 from ..system.stalls import if_responsive
 from ..timing.log import explain
+from .add_ons.library import Library
+from .add_ons.usage import Usage
 from .catalog.catalog import Catalog, Model
 from .guessing import Guessing
 from .host import Host
@@ -25,7 +28,18 @@ _STAGING_SECONDS = 3  # Another process may have added or removed a copy, or fre
 class Upkeep:
     """The thread that passes changes on to the host, the pins and the cache, and the one that watches the memory."""
 
-    def __init__(self, service: Service, host: Host, catalog: Catalog, warming: Warming, guessing: Guessing) -> None:
+    def __init__(
+        self,
+        service: Service,
+        host: Host,
+        catalog: Catalog,
+        warming: Warming,
+        guessing: Guessing,
+        libraries: Collection[Library],
+        usage: Usage,
+    ) -> None:
+        self._libraries = libraries
+        self._usage = usage
         self._service = service
         self._host = host
         self._catalog = catalog
@@ -54,6 +68,9 @@ class Upkeep:
             self._catalog.stop()
         for thread in threads:
             thread.join(2)
+        for library in self._libraries:
+            library.stop()
+        self._usage.save()
 
     def _run(self, stopped: threading.Event) -> None:
         seen: dict[str, Model] = {}
@@ -67,9 +84,12 @@ class Upkeep:
                 now = models, self._host.active_path(), self._host.selected_path()
                 if now != followed and self._service.store.is_enabled and self._host.follow(models):
                     followed = now
-                if (modules := (self._warming.modules.changes, self._service.held_files)) != modules_seen:
+                add_ons = [library.pinned_models for library in self._libraries]
+                if (modules := (self._warming.modules.changes, self._service.held_files, add_ons)) != modules_seen:
                     modules_seen, pins_due_at = modules, 0.0
                 if time.monotonic() >= pins_due_at and self._warming.warm_pins():
+                    for library in self._libraries:
+                        library.warm_pins()
                     pins_due_at = time.monotonic() + _PIN_RETRY_SECONDS
                 self._guessing.tick()
                 if time.monotonic() >= staging_due_at:
@@ -86,6 +106,7 @@ class Upkeep:
     def _look_around(self) -> None:
         if not self._is_busy():
             self._service.store.refresh_budget()
+            self._usage.save()
         if (staging := self._service.staging) is not None:
             staging.refresh()
 

@@ -35,6 +35,7 @@ class Warming:
         self._service = service
         self._host = host
         self._catalog = catalog
+        self._pinned_add_ons: dict[str, list[FileState]] = {}  # By role.
 
     def read_for_job(self, soon: Sequence[Choice], later: Sequence[Choice]) -> None:
         """The models that the running job will load next, and after those."""
@@ -100,8 +101,15 @@ class Warming:
         self.pins.change(add=add, remove=remove)
         self.apply_pins()
 
+    def pin_add_ons(self, role: str, files: list[FileState]) -> None:
+        self._pinned_add_ons = self._pinned_add_ons | {role: files}
+        self.apply_pins()
+
+    def pinned_bytes(self, *further: FileState) -> int:
+        return used_bytes([*self._all_pinned(), *further])
+
     def notices(self) -> list[str]:
-        pinned_bytes = used_bytes(file for files in self._pinned_files().values() for file in files)
+        pinned_bytes = self.pinned_bytes()
         budget = self._service.store.budget_bytes
         if not self._service.store.is_enabled or pinned_bytes <= budget:
             return []
@@ -111,7 +119,7 @@ class Warming:
         ]
 
     def apply_pins(self) -> None:
-        self._service.store.pinned = frozenset(file.path for files in self._pinned_files().values() for file in files)
+        self._service.store.pinned = frozenset(file.path for file in self._all_pinned())
 
     def warm_pins(self) -> bool:
         """At start-up, and after RAM ran short. False if this is no time for it."""
@@ -143,6 +151,9 @@ class Warming:
     def _pinned(self) -> list[Model]:
         return [model for name in self.pins.names if (model := self._catalog.models.get(name))]
 
+    def _all_pinned(self) -> list[FileState]:
+        return [file for files in (*self._pinned_files().values(), *self._pinned_add_ons.values()) for file in files]
+
     def _pinned_files(self) -> dict[str, list[FileState]]:
         """By name. What the running model holds is cached too, for when it has gone, unless RAM is short."""
         residency = self._residency()
@@ -170,6 +181,7 @@ class Warming:
         residency = self._residency()
         own = _not_held(residency.files_of(model))
         pinned = _not_held([file for other in self._pinned() for file in residency.files_of(other)])
+        pinned += [file for files in self._pinned_add_ons.values() for file in files]
         needed, total, budget = used_bytes(own), used_bytes(own + pinned), store.budget_bytes
         if total > budget:
             with_modules = " with its modules" if len(own) > 1 else ""

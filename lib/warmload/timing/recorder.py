@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -37,6 +38,7 @@ class Recorder:
         """A read in the background waits in `before_each_read`, or is stopped by what that raises."""
         self.checkpoint = checkpoint
         self.before_each_read = before_each_read
+        self.reading: Callable[[], AbstractContextManager[object]] = nullcontext  # Around a load's use of a drive.
         self.waiting = Activity("Wait")
         self.evidence = Evidence()
         self.source = "disk"

@@ -8,12 +8,12 @@ from ..common.units import MIB, format_bytes, format_seconds, format_speed
 from ..system import drives
 from .report import BUILD, COPY, EXTENSION, HASH, HOST, ORIGINS, READ, LoadReport
 
-_WORTH_SECONDS = 0.2
+WORTH_SECONDS = 0.2
 _WORTH_SHARE = 0.1
 _NOTABLE_SWAP_BYTES = 64 * MIB
 _SLOW_COPY_SPEED = 1.5e9
 # Assumed speeds, for estimates about hardware that could not be measured.
-_NVME_SPEED = 2.5e9
+NVME_SPEED = 2.5e9
 _RAM_SPEED = 5e9
 _SWAP_SPEED = 300e6
 
@@ -55,7 +55,7 @@ def verdicts_on(report: LoadReport, history: Sequence[LoadReport] = ()) -> list[
         *_extensions(report),
         *_host(report),
     ]
-    floor = max(_WORTH_SECONDS, _WORTH_SHARE * report.seconds)
+    floor = max(WORTH_SECONDS, _WORTH_SHARE * report.seconds)
     worthy = sorted((verdict for verdict in found if verdict.saving_seconds >= floor), key=lambda v: -v.saving_seconds)
     # The cache's verdict refines the disk's, so it follows that one.
     cache = [verdict for verdict in _cache(report) if verdict.saving_seconds >= floor]
@@ -85,8 +85,8 @@ def _reading(report: LoadReport) -> Iterator[Verdict]:
         speed = format_speed(evidence.read_bytes, evidence.read_seconds)
         what = "staged copy" if report.source == "staged" else "file"
         finding = f"The disk took {_share(seconds, report)}: the {what} is on {evidence.storage}, which gave {speed}."
-        if seconds > 2 * nbytes / _NVME_SPEED and evidence.storage_kind != drives.SSD:
-            yield Verdict("disk", finding, _slow_disk_remedy(report), seconds - nbytes / _NVME_SPEED)
+        if seconds > 2 * nbytes / NVME_SPEED and evidence.storage_kind != drives.SSD:
+            yield Verdict("disk", finding, _slow_disk_remedy(report), seconds - nbytes / NVME_SPEED)
         else:
             remedy = "Pin the model or preload it, so that it comes from RAM."
             yield Verdict("disk", finding, remedy, seconds - nbytes / _RAM_SPEED)
@@ -95,7 +95,7 @@ def _reading(report: LoadReport) -> Iterator[Verdict]:
             "format",
             f"The web UI's own reader took {_share(seconds, report)}, reading and unpacking a .ckpt at {report.speed}.",
             "Use the model's safetensors version, on an NVMe drive, or pin this one.",
-            seconds - nbytes / _NVME_SPEED,
+            seconds - nbytes / NVME_SPEED,
         )
 
 

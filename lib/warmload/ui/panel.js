@@ -6,7 +6,7 @@ function startWarmloadPanel(config) {
     panel.dataset.started = "true";
 
     const dropdown = watchWarmloadDropdown(config);
-    const query = {search: "", order: "name", descending: false, page: 0, more: 0};
+    const query = {role: "checkpoint", search: "", order: "name", descending: false, page: 0, more: 0};
     const digests = {};
     const folds = new Map(); // The loads that the user has opened or closed.
     const isShown = () => Boolean(panel.offsetParent);
@@ -104,7 +104,7 @@ function startWarmloadPanel(config) {
         find("#warmload_search").focus({preventScroll: true});
     }
 
-    const onModel = (route) => (checkpoint) => ask(`/${route}`, {checkpoint});
+    const onModel = (route) => (checkpoint) => ask(`/${route}`, {checkpoint, role: query.role});
     const actions = {
         preload: onModel("preload"),
         pin: onModel("pin"),
@@ -117,6 +117,7 @@ function startWarmloadPanel(config) {
         dismiss: closeOffer,
         cancel: () => ask("/cancel-conversion", {cancel: true}),
         sort: (order) => Object.assign(query, {order, descending: order === query.order && !query.descending, page: 0}),
+        role: (role) => Object.assign(query, {role, order: "name", descending: false, page: 0}),
         turn: (step) => (query.page = Math.max(0, query.page + step)),
         more: () => query.more++,
         report: copyReport,

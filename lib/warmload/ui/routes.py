@@ -13,6 +13,7 @@ from ..manager.catalog.catalog import Model
 from ..manager.errors import RefusedError, UnknownNameError
 from ..manager.manager import Manager
 from ..manager.report import report_of
+from ..manager.roles import TITLES, parse_role
 from ..manager.rows import Row
 from ..timing.verdicts import verdicts_on
 from .cross_site import AllowedOrigins, refuse_other_sites
@@ -50,20 +51,27 @@ def _add_public(router: APIRouter, manager: Manager) -> None:
         reports = manager.service.log.reports
         return _json([asdict(each) | {"verdicts": list(map(asdict, verdicts_on(each, reports)))} for each in reports])
 
+    @router.get("/jobs")
+    def jobs() -> Response:
+        """What the recent jobs waited for, newest first."""
+        return _json(list(map(asdict, manager.service.jobs.reports)))
+
     @router.get("/models")
-    def models() -> Response:
-        """The checkpoints, by name."""
-        manager.catalog.wait_until_known(_SECONDS_FOR_FIRST_SCAN)
-        return _json(list(map(_fields, manager.rows())))
+    def models(role: str = "") -> Response:
+        """The checkpoints, or the files of another role, by name."""
+        library = manager.library(_role(role))
+        library.catalog.wait_until_known(_SECONDS_FOR_FIRST_SCAN)
+        return _json(list(map(_fields, library.rows())))
 
 
 def _add_actions(router: APIRouter, manager: Manager) -> None:
-    def act(action: Callable[[str], Model | None], name: str) -> Any:
-        model = action(name)
-        return _fields(manager.rows([model])[0]) if model else {"name": name, "pinned": False}
+    def act(action: str, name: str, role: str) -> Any:
+        library = manager.library(role)
+        model: Model | None = getattr(library, action)(name)
+        return _fields(library.rows([model])[0]) if model else {"name": name, "pinned": False}
 
-    for action in (manager.preload, manager.pin, manager.unpin, manager.evict):
-        _add_post(router, action.__name__, "checkpoint", str, partial(act, action))
+    for action in ("preload", "pin", "unpin", "evict"):
+        _add_post(router, action, "checkpoint", str, partial(act, action), takes_role=True)
 
 
 def _add_for_panel(router: APIRouter, manager: Manager) -> None:
@@ -97,20 +105,31 @@ def _add_for_panel(router: APIRouter, manager: Manager) -> None:
     _add_post(router, "test-disk", "folder", int, test_disk)
 
 
-def _add_post(router: APIRouter, path: str, field: str, kind: type, action: Callable[[Any], Any]) -> None:
+def _add_post(
+    router: APIRouter, path: str, field: str, kind: type, action: Callable[..., Any], *, takes_role: bool = False
+) -> None:
     async def endpoint(request: Request) -> Response:
-        value = await _read_field(request, field, kind)
+        sent = await _read_body(request, field, kind)
+        role = [_role(sent.get("role", request.query_params.get("role")))] if takes_role else []
         try:
-            return _json(await run_in_threadpool(action, value))
+            return _json(await run_in_threadpool(action, sent[field], *role))
         except RefusedError as refusal:
             return _json({"detail": str(refusal)}, 404 if isinstance(refusal, UnknownNameError) else 409)
 
-    schema = {"type": "object", "required": [field], "properties": {field: {"type": "string"}}}
+    roles = {"role": {"type": "string", "enum": list(TITLES)}} if takes_role else {}
+    schema = {"type": "object", "required": [field], "properties": {field: {"type": "string"}, **roles}}
     body = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
     router.post(f"/{path}", name=path, openapi_extra=body)(endpoint)
 
 
-async def _read_field(request: Request, field: str, kind: type) -> Any:
+def _role(value: object) -> str:
+    try:
+        return parse_role(value)
+    except ValueError as error:
+        raise HTTPException(422, str(error)) from None
+
+
+async def _read_body(request: Request, field: str, kind: type) -> Any:
     """By hand: the hosts' versions of pydantic disagree, and FastAPI would parse a body before the login."""
     wanted = f'Send JSON such as {{"{field}": {json.dumps("a name from the list" if kind is str else kind())}}}.'
     if request.headers.get("Content-Type", "").partition(";")[0].strip().lower() != "application/json":
@@ -120,12 +139,11 @@ async def _read_field(request: Request, field: str, kind: type) -> Any:
         if len(body := body + chunk) > _LARGEST_BODY_BYTES:
             raise HTTPException(413, f"The body is too large. {wanted}")
     try:
-        value = json.loads(body)[field]
+        if type((sent := json.loads(body))[field]) is kind:
+            return sent
     except (ValueError, TypeError, KeyError, RecursionError):
-        value = None
-    if type(value) is not kind:
-        raise HTTPException(422, wanted)
-    return value
+        pass
+    raise HTTPException(422, wanted)
 
 
 def _fields(row: Row) -> dict[str, Any]:

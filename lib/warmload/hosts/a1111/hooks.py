@@ -6,8 +6,10 @@ from typing import Any
 
 from modules import sd_models, sd_models_config, sd_vae
 
+from ...manager.roles import VAE
 from ..patches import Function, Wrapper
-from ..webui import offload, settings, vae
+from ..webui import offload, vae
+from ..webui.add_ons.readers import AddOnReaders
 from ..webui.transaction import SwitchTransaction
 from . import placement
 from .state import MODEL_STATES
@@ -17,12 +19,14 @@ from .switch import A1111Switch
 class Hooks:
     """Wrappers that hand the steps of the host's loader to this thread's switch."""
 
-    def __init__(self, transaction: SwitchTransaction[A1111Switch]) -> None:
+    def __init__(self, transaction: SwitchTransaction[A1111Switch], add_ons: AddOnReaders) -> None:
+        self._add_ons = add_ons
         self._transaction = transaction
 
     def wrappers(self) -> Iterable[Wrapper]:
         return (
             (sd_models, "get_checkpoint_state_dict", self._get_checkpoint_state_dict),
+            (sd_models, "read_state_dict", self._add_ons.read_state_dict),
             (sd_models, "load_model_weights", self._load_model_weights),
             (sd_models, "send_model_to_cpu", self._send_model_to_cpu),
             (sd_models, "send_model_to_trash", self._send_model_to_trash),
@@ -78,7 +82,5 @@ class Hooks:
             return original(model)
 
     def _load_vae_dict(self, original: Function, filename: str, map_location: Any) -> Any:
-        if settings.is_enabled():
-            switch = self._transaction.current
-            vae.prefetch(filename, is_likely_cached=switch is None or switch.recorder.source == "ram")
-        return original(filename, map_location)
+        with self._add_ons.serving(VAE):
+            return original(filename, map_location)

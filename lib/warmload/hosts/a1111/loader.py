@@ -51,7 +51,7 @@ class A1111Loader:
             (sd_models, "reload_model_weights", self._reload_model_weights),
             (sd_models, "load_model", self._load_model),
             (sd_vae, "reload_vae_weights", recovery.reload_vae),
-            *Hooks(self._transaction).wrappers(),
+            *Hooks(self._transaction, self._adapter.add_ons).wrappers(),
         )
 
     def before_process(self, original: Function, runner: Any, p: Any) -> Any:

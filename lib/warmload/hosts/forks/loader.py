@@ -19,7 +19,7 @@ from ..webui.choices import Choices
 from ..webui.hashes import Hashes
 from ..webui.seams import PRESENT, Seams
 from ..webui.transaction import SwitchCall, SwitchTransaction
-from . import block_counts, readers
+from . import block_counts, lora_changes, readers
 from . import blueprint as blueprints
 from .placement import MANAGER_SEAMS, Placement
 from .switch import ForkSwitch, Rehearsal
@@ -72,6 +72,10 @@ class ForkLoader:
         unload_seams = {self._memory_manager: {"LoadedModel.model_unload": "self, ..."}}
         if self._adapter.has(unload_seams, "the cache gives way only while weights come back into RAM, not before"):
             yield importlib.import_module(self._memory_manager).LoadedModel, "model_unload", self._unload
+        module = str(self._adapter.spec.patcher_module)
+        changes_by_way_of_ram = self._patcher.changes_loras_in_ram and self.why_no_reuse is None
+        if changes_by_way_of_ram and self._adapter.has({module: lora_changes.SEAMS}, "new LoRAs move a model to RAM"):
+            yield importlib.import_module(module).ModelPatcher, "partially_load", lora_changes.partially_load
 
     def _unload(self, original: Function, loaded: Any, *args: Any, **kwargs: Any) -> Any:
         asked = args[0] if args else kwargs.get("avoid_model_moving", kwargs.get("memory_to_free"))

@@ -24,6 +24,7 @@ class Patcher:
     undo: Callable[[Any, Collection[int]], None]  # Gets the model's own patcher, and the ids of overwritten tensors.
     release: Callable[[Any, Collection[int]], None]  # Also takes it off the memory manager's list, and moves nothing.
     count_as_loaded: Callable[[Any], None]  # Keeps the memory manager from making room for what is on the GPU already.
+    changes_loras_in_ram: bool = False
 
     def require_fields(self, patcher: Any) -> None:
         """Raises AttributeError now, rather than half way through an overwrite."""
@@ -64,7 +65,7 @@ def _undo_comfy_patches(patcher: Any, overwritten: Collection[int]) -> None:
     model = patcher.model
     patcher.unpatch_model(unpatch_weights=False)
     _drop(patcher.backup, model, overwritten)
-    # While the id differs, the host undoes the rest itself before the next use, by way of RAM.
+    # While the id differs, the host undoes the rest itself before the next use.
     may_bring_loras_back = any(loaded.model.patches for loaded in _entries_for(model))  # On a partial unload.
     is_clean = not (patcher.backup or model.model_lowvram or may_bring_loras_back or _has_online_loras(model, patcher))
     if is_clean and model.current_weight_patches_uuid is not None:
@@ -129,4 +130,5 @@ COMFY_PATCHER = Patcher(
     _undo_comfy_patches,
     _release_comfy_model,
     lambda patcher: patcher.patch_model(patcher.load_device),
+    changes_loras_in_ram=True,
 )

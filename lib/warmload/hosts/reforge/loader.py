@@ -10,6 +10,7 @@ from modules import sd_models, sd_models_config, sd_vae, shared
 
 from ...formats.contents import TEXT_ENCODER
 from ...formats.foreign import is_safetensors
+from ...manager.roles import VAE
 from ...timing.recorder import Recorder
 from ...timing.report import BUILD
 from ..forks import blueprint as blueprints
@@ -187,7 +188,8 @@ class ReforgeLoader(ForkLoader):
     def _load_vae(self, original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         switch = self._own_switch()
         if switch is None:
-            with wrapped(sd_models, "read_state_dict", _read_checked_vae):
+            add_ons = self._adapter.add_ons
+            with add_ons.serving(VAE), wrapped(sd_models, "read_state_dict", add_ons.read_state_dict):
                 return original(model, *args, **kwargs)
 
         def read(host_reader: Function, checkpoint_file: str, *args: Any, **kwargs: Any) -> Any:
@@ -241,12 +243,6 @@ def _discard(switch: ForkSwitch, error: BaseException) -> None:
         data.sd_model = None  # Better no image than one from a mixture of two models.
     blueprints.detach(switch.reused)
     switch.service.held_files = frozenset()
-
-
-def _read_checked_vae(host_reader: Function, checkpoint_file: str, *args: Any, **kwargs: Any) -> Any:
-    if settings.is_enabled():
-        vae.prefetch(checkpoint_file, is_likely_cached=True)
-    return host_reader(checkpoint_file, *args, **kwargs)
 
 
 def _loaded_from(info: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import pkgutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any, Protocol
@@ -18,9 +18,11 @@ from ...store.budget import parse_budget
 from ...system.stalls import STALL_LIMIT
 from ..patches import Function, Patches, Wrapper
 from ..specs import HostSpec
-from . import choices, foresight, infotexts, settings, web
+from . import choices, foresight, infotexts, jobs, settings, web
+from .add_ons.readers import AddOnReaders
 from .hashes import Hashes
 from .host import WebUiHost
+from .job_steps import JobSteps
 from .seams import Seams, first_difference
 from .transaction import SwitchTransaction
 
@@ -58,13 +60,18 @@ class Adapter:
         self.host.pairs_vaes_by_name = spec.pairs_vaes_by_name
         self.patches = Patches()
         self.transaction: SwitchTransaction[Any] = SwitchTransaction(self.host.manager, self.hashes, self.read_settings)
+        self.jobs = jobs.Jobs(spec, self.host.manager, self.host.foresight)
+        self.add_ons = AddOnReaders(self.host.manager, lambda: self.transaction.current is not None)
+        self.add_ons.on_problem = self.jobs.note_problem
+        self._job_steps = JobSteps(spec, self.service)
+        self._job_patches = Patches()  # Around the others, since they wrap some of the same functions.
         self.loader: Loader = pkgutil.resolve_name(f"{_HOSTS_PACKAGE}.{spec.loader}")(self)
 
     def install(self) -> None:
         """Takes over the checkpoint loader and registers the callbacks. Safe to repeat."""
         self.host.limitations = []
         wrappers = list(self.transaction.timer.wrappers())
-        if self.loader.prepare():
+        if loads := self.loader.prepare():
             wrappers += [
                 *self.loader.wrappers(),
                 (hashes, "sha256", self.hashes.sha256),
@@ -81,6 +88,8 @@ class Adapter:
             script_callbacks.on_app_started(self.loader.choices.app_started)
         for owner, name, handler in wrappers:
             self.patches.wrap(owner, name, handler)
+        for owner, name, handler in self._job_wrappers() if loads else ():
+            self._job_patches.wrap(owner, name, handler)
         self.read_settings()
         STALL_LIMIT.is_interrupted = lambda: bool(shared.state.job and getattr(shared.state, "interrupted", False))
         script_callbacks.on_ui_settings(lambda: settings.register(self._apply_settings))
@@ -91,6 +100,7 @@ class Adapter:
         self.host.manager.stop()
         with self.transaction.lock:
             self.infotexts.settle()
+            self._job_patches.undo()
             self.patches.undo()
 
     def has(self, seams: Seams, or_else: str) -> bool:
@@ -120,6 +130,14 @@ class Adapter:
         if self.spec.memory_manager is not None:
             self._leave_pinned_ram_to_host(self.spec.memory_manager)
 
+    def _job_wrappers(self) -> Iterator[Wrapper]:
+        yield hashes, "sha256", self.add_ons.sha256
+        if hasattr(upscalers := sys.modules.get("modules.modelloader"), "load_spandrel_model"):
+            yield upscalers, "load_spandrel_model", self.add_ons.load_upscaler
+        if self.has(jobs.SEAMS, "jobs are not timed, and their add-ons are not read ahead"):
+            yield from self.jobs.wrappers()
+            yield from self._job_steps.wrappers()
+
     def _apply_settings(self) -> None:
         self.read_settings()
         if not self.service.store.is_enabled:
@@ -141,7 +159,13 @@ class Adapter:
     def _generate(self, original: Function, p: Any, *args: Any, **kwargs: Any) -> Any:
         self._apply_settings()
         self.service.locking.before_job(_pixels_at_once(p))
-        with self.loader.generating(), self.infotexts.generating(p), self.host.foresight.generating(p):
+        with (
+            self.jobs.generating(p),
+            self.add_ons.serving(),
+            self.loader.generating(),
+            self.infotexts.generating(p),
+            self.host.foresight.generating(p),
+        ):
             return original(p, *args, **kwargs)
 
 

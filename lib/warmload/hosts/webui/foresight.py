@@ -40,7 +40,7 @@ class _Coming(NamedTuple):
 class Foresight:
     """A job reads its LoRAs, ControlNets and upscalers before a sampler's first step ends, or after its last.
 
-    They are mapped, so the reads themselves cannot be seen. Ours run only in between.
+    Not all of those reads can be seen, so ours run only in between, except for those of the job's own add-ons.
     """
 
     def __init__(self, manager: Manager) -> None:
@@ -81,7 +81,7 @@ class Foresight:
             yield
         finally:
             self._depth -= 1
-            if not self._depth and not self._live_axes():
+            if not self._depth and not self.live_axes():
                 self._expect([], [])
 
     def _after_step(self, original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +100,7 @@ class Foresight:
         self._expect([], [])
         return original(*args, **kwargs)
 
-    def _live_axes(self) -> list[Any]:
+    def live_axes(self) -> list[Any]:
         axes = (getattr(shared.state, name, None) for name in _AXES)
         return [axis for axis in axes if axis is not None and not any(axis is spent for spent in self._spent_axes)]
 
@@ -111,7 +111,7 @@ class Foresight:
         refiner, hires = _find(getattr(request, "refiner_checkpoint", None)), _hires_pass(request, running, modules)
         soon = [*_each_with(modules, [refiner]), *([hires] if hires else [])]
         later = _each_with(modules, [running]) if soon else []
-        for axis in self._live_axes():
+        for axis in self.live_axes():
             label = getattr(getattr(axis, "axis", None), "label", None)
             if label in ("Checkpoint name", "Refiner checkpoint"):
                 to_come = _each_with(modules, self._to_come(axis, running if label == "Checkpoint name" else refiner))

@@ -9,13 +9,16 @@ from pathlib import Path
 from modules import paths, sd_models, shared, shared_items
 
 from ...common.state import STATE_FOLDER
+from ...formats.header import Header
 from ...loader.hashing import HashJob
 from ...manager.catalog.catalog import Model
 from ...manager.host import Host
 from ...manager.manager import Manager
+from ...manager.roles import AddOn
 from ...manager.service import Service
 from ...system.identity import FileIdentity
 from . import settings
+from .add_ons import folders, lora_hashes
 from .foresight import Foresight
 from .hashes import Hashes, disconnect_this_thread
 from .listing import Listing, listed, path_of
@@ -48,6 +51,9 @@ class WebUiHost(Host):
         single_file = [flags["ckpt"]] if os.path.isfile(flags.get("ckpt") or "") else []
         places = [flags.get("ckpt_dir"), *(flags.get("ckpt_dirs") or ()), sd_models.model_path, *single_file]
         return [Path(place).absolute() for place in places if place]
+
+    def folders_of(self, role: str) -> Sequence[Path]:
+        return folders.folders_of(role)
 
     def accepts(self, file_name: str) -> bool:
         return file_name.lower().endswith(self._extensions) and not file_name.endswith(_NOT_CHECKPOINTS)
@@ -104,6 +110,9 @@ class WebUiHost(Host):
             raise
         if job:
             job.finish()
+
+    def where_hash_begins(self, add_on: AddOn, header: Header) -> int | None:
+        return lora_hashes.where_hash_begins(add_on, header)
 
     def notices(self) -> Iterable[str]:
         off = None if settings.is_enabled() else "Warmload is switched off in Settings, so the web UI loads by itself."

@@ -94,13 +94,16 @@ class HostTimer(threading.local):
         return _timed(callbacks, self._recorder) if self._recorder and category == "model_loaded" else callbacks
 
 
+def extension_of(script_file: str) -> str | None:
+    owners = [name for parent, name in pairwise(PurePath(script_file).parts) if parent.startswith("extensions")]
+    return owners[-1] if owners else None
+
+
 def _timed(callbacks: list[Any], recorder: Recorder) -> Iterator[Any]:
     recorder.mark("Put the model to use", kind=HOST)
     for callback in callbacks:
         yield callback
-        parts = PurePath(str(getattr(callback, "script", ""))).parts
-        owners = [name for parent, name in pairwise(parts) if parent.startswith("extensions")]
-        if owners:
-            recorder.mark(f"Run the callback of {owners[-1]}", kind=EXTENSION)
+        if owner := extension_of(str(getattr(callback, "script", ""))):
+            recorder.mark(f"Run the callback of {owner}", kind=EXTENSION)
         else:
             recorder.mark("Run the web UI's own callbacks", kind=HOST)

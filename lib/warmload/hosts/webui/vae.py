@@ -1,27 +1,10 @@
-"""External VAEs, which the host still loads by itself."""
+"""The copy of its own VAE that a model keeps while it has an external one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from modules import sd_vae
 from torch import Tensor
-
-from ...formats.foreign import is_safetensors
-from ...loader.load import Load
-from ...system.identity import FileIdentity
-from ...timing.recorder import Recorder
-
-_SOUND: set[FileIdentity] = set()
-
-
-def prefetch(filename: str, *, is_likely_cached: bool) -> None:
-    """The host maps the file and visits it out of order, which a hard disk takes badly. It would not see a hole."""
-    if not is_safetensors(filename):  # A pickle is read in order anyway.
-        return
-    file = FileIdentity.of(filename)
-    if not (is_likely_cached and file in _SOUND):
-        Load(file, Recorder(filename)).read_into_page_cache(even_if_too_large=True)
-        _SOUND.add(file)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The checkpoints of all the models folders, kept current in the background."""
+"""The files of one role in all its folders, kept current in the background."""
 
 import threading
 import time
@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...formats.damage import KNOWN_DAMAGE
+from ..roles import CHECKPOINT
 from .arrivals import SETTLE_SECONDS, Arrival
 from .facts import Facts, KnownFacts
 from .folder import Accepts, Found
@@ -20,7 +21,7 @@ _FEW = 50
 
 @dataclass(frozen=True)
 class Model:
-    """One checkpoint of the list."""
+    """One file of the list."""
 
     name: str
     folder: Path  # The models folder that lists it.
@@ -53,7 +54,7 @@ class Model:
 
 
 class Catalog:
-    """The list of checkpoints. `models` is replaced whole, so readers need no lock, and no start or load waits.
+    """The list of files. `models` is replaced whole, so readers need no lock, and no start or load waits.
 
     Each folder's headers are read by a thread of its own, so that a stalled mount holds up no other.
     While `is_loading`, the disk is left alone. While `is_working`, only the headers of new files and
@@ -67,9 +68,10 @@ class Catalog:
         state_folder: Path,
         is_loading: Callable[[], bool] = lambda: False,
         is_working: Callable[[], bool] = lambda: False,
+        role: str = CHECKPOINT,
     ) -> None:
         self.models: dict[str, Model] = {}
-        self.known = KnownFacts(state_folder)
+        self.known = KnownFacts(state_folder, role)
         self._is_loading = is_loading
         self._is_working = is_working
         self._watches = [

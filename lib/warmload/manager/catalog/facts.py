@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 from ...common.errors import CheckpointError, IncompleteError
 from ...common.state import StateFile
 from ...convert.source import open_source
-from ...formats.contents import BARE_MODEL, Contents, refuse_add_ons
+from ...formats.contents import BARE_MODEL, UNKNOWN, Contents, refuse_add_ons
 from ...formats.index import RANK_FILE, is_index
+from ...formats.loras import family_of_lora
 from ...formats.shards import find_model
 from ...formats.weight_file import PICKLE, WeightFile
 from ...system.stalls import is_drive_error
 from ...timing.log import explain
+from ..roles import CHECKPOINT, LORA, TITLES, file_of
 from .folder import Found
 
 FORMAT_VERSION = 3
@@ -34,7 +36,7 @@ class Facts:
     may_pass: bool = False  # The system refused to read it, perhaps because its writer holds it.
 
 
-def examine(found: Found) -> Facts:
+def examine(found: Found, role: str = CHECKPOINT) -> Facts:
     name = found.path.name
     try:
         if RANK_FILE.fullmatch(name):
@@ -50,6 +52,8 @@ def examine(found: Found) -> Facts:
         )
     except MemoryError as error:
         return Facts(problem=explain(error), may_pass=True)
+    if role != CHECKPOINT:
+        return Facts(_describe_add_on(file, role), file.precision, sum(t.nbytes for t in file.header.tensors.values()))
     try:
         refuse_add_ons(name, file.contents)
     except CheckpointError as error:  # The shards of a text encoder can still be merged.
@@ -64,6 +68,13 @@ def _describe(contents: Contents) -> str:
     lacks = f"no {' or '.join(contents.missing_parts)}" if contents.missing_parts else ""
     role = BARE_MODEL if contents.kind == BARE_MODEL else lacks
     return " ".join(filter(None, (contents.architecture, role and f"({role})")))
+
+
+def _describe_add_on(file: WeightFile, role: str) -> str:
+    """The family, and the kind unless it is the one that its folder is for."""
+    kind = file.contents.kind
+    family = family_of_lora(file.header.shapes) if kind == TITLES[LORA] else file.contents.architecture
+    return " ".join(filter(None, (family, f"({kind})" * (kind not in (TITLES[role], UNKNOWN)))))
 
 
 class _Remembered(NamedTuple):
@@ -82,8 +93,9 @@ _Known = dict[str, _Remembered]  # By path.
 class KnownFacts:
     """The facts of each file. Problems are not stored: they may pass, and take one small read to find again."""
 
-    def __init__(self, state_folder: Path) -> None:
-        self.file: StateFile[_Known] = StateFile(state_folder / "headers.json", FORMAT_VERSION, _parse, {})
+    def __init__(self, state_folder: Path, role: str = CHECKPOINT) -> None:
+        self.file: StateFile[_Known] = StateFile(state_folder / file_of(role, "headers"), FORMAT_VERSION, _parse, {})
+        self._role = role
         self._known: _Known = {}
         self._has_news = self._is_loaded = False
         self._loading = threading.Lock()
@@ -100,7 +112,7 @@ class KnownFacts:
         return row.facts
 
     def learn(self, found: Found) -> Facts:
-        facts = examine(found)
+        facts = examine(found, self._role)
         self._known[str(found.path)] = _Remembered(found.size, found.modified_ns, facts, found.mark)
         self._has_news |= not facts.problem
         return facts

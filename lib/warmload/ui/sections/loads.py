@@ -11,7 +11,7 @@ from .markup import badge, button, moment, notice, quiet, text
 
 LOADS_A_PAGE = 8
 _PLOTTED_LOADS = 60
-_SOURCES = {"disk": "Disk", "staged": "Staged", "ram": "RAM"}
+SOURCES = {"disk": "Disk", "staged": "Staged", "ram": "RAM"}
 
 
 def render_running(recorder: Recorder | None, doing: str = "Loading", *, is_waiting: bool = False) -> str:
@@ -44,7 +44,7 @@ def render_history(reports: Sequence[LoadReport], count: int) -> str:
 
 
 def _outcome(report: LoadReport) -> tuple[str, str]:
-    return ("failed", "Failed") if report.error else (report.source, _SOURCES.get(report.source, report.source))
+    return ("failed", "Failed") if report.error else (report.source, SOURCES.get(report.source, report.source))
 
 
 def _headline(report: LoadReport) -> str:
@@ -63,10 +63,10 @@ def _headline(report: LoadReport) -> str:
 
 
 def _judgement(report: LoadReport, history: Sequence[LoadReport]) -> str:
-    return notice(report.error) if report.error else "".join(map(_verdict, verdicts_on(report, history)))
+    return notice(report.error) if report.error else "".join(map(render_verdict, verdicts_on(report, history)))
 
 
-def _verdict(verdict: Verdict) -> str:
+def render_verdict(verdict: Verdict) -> str:
     advice = f"<br>{text(verdict.advice)}" if verdict.advice else ""
     return f'<p class="warmload-verdict" data-cause="{verdict.cause}"><b>{text(verdict.finding)}</b>{advice}</p>'
 
@@ -81,7 +81,7 @@ def _plot(reports: Sequence[LoadReport]) -> str:
         f'title="{text(report.checkpoint)}: {format_seconds(report.seconds)} from {text(_outcome(report)[1])}"></i>'
         for report in plotted
     )
-    key = "".join(badge(*each) for each in _SOURCES.items() if any(report.source == each[0] for report in plotted))
+    key = "".join(badge(*each) for each in SOURCES.items() if any(report.source == each[0] for report in plotted))
     caption = f"The times of the last {len(plotted)} loads, oldest first. The longest took {format_seconds(longest)}."
     return (
         f'<div class="warmload-plot" role="img" aria-label="{caption}">{bars}</div>'
@@ -98,11 +98,11 @@ def _load(report: LoadReport, history: Sequence[LoadReport]) -> str:
     return (
         f'<details class="warmload-load" data-fold="{key}"{" open" * is_newest}>'
         f'<summary data-key="{key}">{_headline(report)}</summary>{remarks}<div role="table" aria-label="Phases">'
-        f"{''.join(_phase(phase, report.seconds) for phase in report.phases)}</div></details>"
+        f"{''.join(render_phase(phase, report.seconds) for phase in report.phases)}</div></details>"
     )
 
 
-def _phase(phase: Phase, total_seconds: float) -> str:
+def render_phase(phase: Phase, total_seconds: float) -> str:
     end = phase.start + phase.seconds
     rows = [_row(phase, end, total_seconds, f"warmload-kind-{text(phase.kind)}", format_seconds(phase.seconds))]
     if phase.parts:

@@ -22,7 +22,14 @@ def badge(style: str, words: str) -> str:
 
 
 def button(
-    words: str, action: str, subject: object = None, *, label: str = "", key: str = "", off: bool = False
+    words: str,
+    action: str,
+    subject: object = None,
+    *,
+    label: str = "",
+    key: str = "",
+    off: bool = False,
+    is_pressed: bool | None = None,
 ) -> str:
     """`subject` travels as JSON, which carries even a name that is not valid Unicode.
 
@@ -33,6 +40,7 @@ def button(
         f'<button type="button" data-action="{action}" data-subject="{subject_json}" '
         f'data-key="{key or action} {subject_json}" aria-disabled="{str(off).lower()}"'
         + (f' aria-label="{text(label)}"' if label else "")
+        + (f' aria-pressed="{str(is_pressed).lower()}"' if is_pressed is not None else "")
         + f">{words}</button>"
     )
 

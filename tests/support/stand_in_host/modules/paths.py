@@ -1,1 +1,1 @@
-data_path = None  # Set for each start.
+data_path = models_path = None  # Set for each start.

@@ -10,8 +10,11 @@ class StableDiffusionProcessing:
     iteration, n_iter, prompt = 0, 1, "a lighthouse"
 
     def __init__(self, **fields):
-        self.extra_generation_params = {}
+        self.extra_generation_params, self.comments = {}, {}
         vars(self).update(fields)
+
+    def comment(self, text):
+        self.comments[text] = 1
 
 
 class Processed:

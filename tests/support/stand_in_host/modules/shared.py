@@ -22,6 +22,7 @@ class Options:
             "pad_cond_uncond": False,
             "fp8_storage": False,
             "sd_vae": None,
+            "disable_mmap_load_safetensors": True,
             "add_model_hash_to_info": True,
             "samples_filename_pattern": "image",
         }
@@ -61,6 +62,7 @@ cmd_opts = SimpleNamespace(
     freeze_settings=False,
 )
 state = State()
+weight_load_location = "cpu"
 config_filename = "config.json"
 
 

@@ -25,6 +25,9 @@ class Patcher:
             vars(layer).pop("weight_function", None)
         self.model.current_weight_patches_uuid, self.model.model_loaded_weight_memory = None, 0
 
+    def merge(self, key):
+        self.backup[key] = layers.merge(self.model, key, self.patches[key])
+
     def load(self):
         if self.model.current_weight_patches_uuid != self.patches_uuid:
             self.unload(self.offload_device if self.model.current_weight_patches_uuid else None)
@@ -33,6 +36,6 @@ class Patcher:
                 if shared.opts.online_loras:
                     self.model.get_submodule(key.removesuffix(".weight")).weight_function = [strength]
                 else:
-                    self.backup[key] = layers.merge(self.model, key, strength)
+                    self.patch_weight_to_device(key)
             self.model.current_weight_patches_uuid, self.model.model_loaded_weight_memory = self.patches_uuid, 1
             gguf.bake(self.model)

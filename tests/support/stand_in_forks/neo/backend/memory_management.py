@@ -13,7 +13,7 @@ class LoadedModel:
 
 def load_models_gpu(models):
     for patcher in models:
-        patcher.load()
+        patcher.partially_load(patcher.load_device, 1e32)
 
 
 def cleanup_models_gc():

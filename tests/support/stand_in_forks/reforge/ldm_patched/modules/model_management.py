@@ -14,7 +14,7 @@ class LoadedModel:
 
 def load_models_gpu(models):
     for patcher in models:
-        patcher.load()
+        patcher.partially_load(patcher.load_device, 1e32)
 
 
 def unet_dtype(device=None, model_params=0, supported_dtypes=(), weight_dtype=None):

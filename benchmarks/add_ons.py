@@ -1,0 +1,131 @@
+"""Holds the wait for LoRAs and ControlNets to its bars. Both hosts run on this machine, with benchmarks/first_step.
+
+python benchmarks/add_ons.py STOCK_URL WARMLOAD_URL [--slow FILE...] [--fast FILE...]
+
+Each FILE is a LoRA or ControlNet in the hosts' folders that neither has used, such as a hard link. Give more slow LoRAs
+than the host keeps, which is 5. A wait lasts from the request to the first step, as the other extension sees it.
+"""
+
+import argparse
+import base64
+import io
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from bars import Bar, report
+from warmload.cli.benchmark.baselines import PlainRead
+from warmload.formats.weight_file import WeightFile
+from warmload.system.identity import FileIdentity
+from warmload.system.page_cache import bytes_in_page_cache, drop_from_page_cache
+from web_ui import Selection, WebUi
+
+_COLD_BAR, _FAST_BAR = 1.25, 1.05
+_IDLE_BAR_SECONDS = 0.01
+_TIMELINE_ERROR_BAR = 0.05
+
+
+class Wait(NamedTuple):
+    seconds: float
+    pixels: str
+
+
+def kind_of(path: Path) -> str:
+    return WeightFile.read(FileIdentity.of(path)).contents.kind
+
+
+def request_for(host: WebUi, kind: str, path: Path) -> dict[str, Any]:
+    if kind == "LoRA":
+        return {"prompt": f"a lighthouse <lora:{path.stem}:1>"}
+    Image.linear_gradient("L").convert("RGB").save(hint := io.BytesIO(), "PNG")
+    name = next(each for each in host.get("/controlnet/model_list")["model_list"] if each.startswith(f"{path.stem} "))
+    unit = {"enabled": True, "module": "None", "model": name, "image": base64.b64encode(hint.getvalue()).decode()}
+    return {"alwayson_scripts": {"controlnet": {"args": [unit]}}}
+
+
+def wait(host: WebUi, **request: Any) -> Wait:
+    host.get("/first-step")
+    began = time.time()
+    pixels = host.draw(Selection(""), **request).pixels
+    return Wait(host.get("/first-step") - began, pixels)
+
+
+def in_turns(stock: WebUi, warm: WebUi, kind: str, paths: list[Path], *, is_cold: bool) -> dict[WebUi, list[float]]:
+    waits: dict[WebUi, list[Wait]] = {stock: [], warm: []}
+    for number, path in enumerate(paths):
+        for host in (stock, warm)[:: -1 if number % 2 else 1]:
+            warm.wait_until_quiet()
+            drop_from_page_cache(path) if is_cold else PlainRead([path], 1, direct=False)()
+            waits[host].append(wait(host, **request_for(host, kind, path)))
+        if waits[stock][-1].pixels != waits[warm][-1].pixels:
+            sys.exit(f"{path.name} gave another image than in stock.")
+    return {host: [each.seconds for each in own] for host, own in waits.items()}
+
+
+def cold(stock: WebUi, warm: WebUi, kind: str, paths: list[Path], errors: list[float]) -> Iterator[Bar]:
+    plain = []
+    for path in paths[:3]:
+        drop_from_page_cache(path)
+        began = time.perf_counter()
+        PlainRead([path], 1, direct=False)()
+        plain.append(time.perf_counter() - began)
+    waits = in_turns(stock, warm, kind, paths, is_cold=True)
+    jobs = warm.get("/warmload/v1/jobs")[: len(paths)][::-1]
+    errors += [abs(job["seconds"] / outside - 1) for job, outside in zip(jobs, waits[warm], strict=True)]
+    for_file = [sum(file["seconds"] for file in job["files"]) for job in jobs]
+    yield Bar(f"Cold {kind}, the wait for its file", for_file, "plain read", plain, _COLD_BAR)
+    yield Bar(f"Cold {kind}, the whole wait", waits[warm], "stock", waits[stock], _FAST_BAR)
+    if kind == "LoRA":
+        drop_from_page_cache(paths[0])
+        wait(warm, **request_for(warm, kind, paths[0]))
+        (file,) = warm.get("/warmload/v1/jobs")[0]["files"]
+        print(f"The first again: from {file['source']}, and the system has read {bytes_in_page_cache(paths[0])} bytes.")
+        if file["source"] != "ram" or bytes_in_page_cache(paths[0]):
+            sys.exit("It was read again.")
+
+
+def fast(stock: WebUi, warm: WebUi, kind: str, paths: list[Path]) -> Iterator[Bar]:
+    for case in "first use", "repeat":
+        waits = in_turns(stock, warm, kind, paths, is_cold=False)
+        yield Bar(f"Cached {kind}, {case}", waits[warm], "stock", waits[stock], _FAST_BAR)
+
+
+def added_to_idle_job(stock: WebUi, warm: WebUi, runs: int) -> float:
+    waits = [(wait(stock).seconds, wait(warm).seconds) for _ in range(runs + 1)][1:]
+    theirs, ours = map(statistics.median, zip(*waits, strict=True))
+    print(f"Nothing to load: {ours * 1000:.1f} ms against stock's {theirs * 1000:.1f} ms (bar: 10 ms more).")
+    return float(ours - theirs)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("stock")
+    parser.add_argument("warmload")
+    parser.add_argument("--slow", nargs="+", type=Path, default=[], metavar="FILE", help="on a hard disk")
+    parser.add_argument("--fast", nargs="+", type=Path, default=[], metavar="FILE")
+    parser.add_argument("--idle-runs", type=int, default=15)
+    options = parser.parse_args()
+    stock, warm = WebUi(options.stock), WebUi(options.warmload)
+    for host in stock, warm:
+        host.wait_for_first_model()
+        wait(host)
+    warm.wait_until_quiet()
+    missed = int(bool(options.idle_runs) and added_to_idle_job(stock, warm, options.idle_runs) > _IDLE_BAR_SECONDS)
+    errors: list[float] = []
+    for kind, paths in groupby(options.slow, kind_of):
+        missed |= report(cold(stock, warm, kind, list(paths), errors))
+    for kind, paths in groupby(options.fast, kind_of):
+        missed |= report(fast(stock, warm, kind, list(paths)))
+    if errors:
+        print(f"The timeline's total differs from the wait by at most {max(errors):.1%} (bar: 5%).")
+    return missed | (max(errors, default=0) > _TIMELINE_ERROR_BAR)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

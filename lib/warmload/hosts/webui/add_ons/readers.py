@@ -1,0 +1,163 @@
+"""Serving add-ons to the readers that every web UI and extension ends in: `safe_open` and `torch.load`."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from modules import cache, hashes, sd_models, shared
+from torch import Tensor
+
+from ....common.errors import CheckpointError
+from ....formats.weight_file import PICKLE, SAFETENSORS, format_for
+from ....manager.add_ons.reader import SLOW_SPEED
+from ....manager.manager import Manager
+from ....manager.roles import LORA, UPSCALER, AddOn
+from ....timing.log import explain
+from ....timing.recorder import Progress, Recorder
+from ....timing.report import READ
+from ....timing.timeline import FileRead
+from ...patches import Function, Patches
+from .. import settings
+from .folders import role_of
+from .requests import add_on_at
+from .safe_open import SafeOpen
+
+_LORAS = "lora/"  # How the web UI's names for their hashes begin.
+_OWN_TORCH_LOADS = ("scripts.utils", "lib_controlnet.utils")  # sd-webui-controlnet and its heir import torch's own.
+
+
+class AddOnReaders:
+    """They are wrapped only while a job or a reader of the web UI's own runs, and serve only its thread."""
+
+    def __init__(self, manager: Manager, is_in_switch: Callable[[], bool]) -> None:
+        self.on_problem: Callable[[AddOn, str], None] = lambda add_on, text: None
+        self._manager = manager
+        self._reader = manager.add_on_reader
+        self._service = manager.service
+        self._is_in_switch = is_in_switch
+        self._patches = Patches()
+        self._lock = threading.Lock()
+        self._scopes: dict[int, list[str | None]] = {}  # By thread. Each has a role, or leaves it to the file's folder.
+
+    @contextmanager
+    def serving(self, role: str | None = None) -> Iterator[None]:
+        if not settings.is_enabled():
+            yield
+            return
+        thread = threading.get_ident()
+        with self._lock:
+            if not self._scopes:
+                self._wrap()
+            self._scopes.setdefault(thread, []).append(role)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._scopes[thread].pop()
+                self._scopes = {other: roles for other, roles in self._scopes.items() if roles}
+                if not self._scopes:
+                    self._patches.undo()
+            if self._service.jobs.running is None and not self._scopes:
+                self._manager.demand.end_job(None)
+
+    def load_upscaler(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        with self.serving(UPSCALER):
+            return original(*args, **kwargs)
+
+    def read_state_dict(self, original: Function, checkpoint_file: str, *args: Any, **kwargs: Any) -> Any:
+        """With mapping switched off in Settings, A1111 and reForge read the bytes by themselves."""
+        reads_bytes = shared.opts.data.get("disable_mmap_load_safetensors") and shared.weight_load_location == "cpu"
+        add_on = self._add_on_at(checkpoint_file, SAFETENSORS) if reads_bytes else None
+        if add_on is None or (tensors := self._tensors(add_on)) is None:
+            return original(checkpoint_file, *args, **kwargs)
+        return sd_models.get_state_dict_from_checkpoint(tensors)
+
+    def sha256(self, original: Function, filename: str, title: str, use_addnet_hash: bool = False) -> Any:
+        is_ours = title.startswith(_LORAS) and threading.get_ident() in self._scopes and not shared.cmd_opts.no_hashing
+        if is_ours and not hashes.sha256_from_cache(filename, title, use_addnet_hash):
+            add_on, modified = add_on_at(LORA, filename), os.path.getmtime(filename)
+            with suppress(CheckpointError), self._recording(add_on) as recorder:  # Opening it will say why.
+                if digest := self._reader.hash_of(add_on, recorder):
+                    section = cache.cache("hashes-addnet" if use_addnet_hash else "hashes")
+                    section[title] = {"mtime": modified, "sha256": digest}
+                    cache.dump_cache()
+        return original(filename, title, use_addnet_hash)
+
+    def _wrap(self) -> None:
+        for owner in safetensors, safetensors.torch:
+            self._patches.wrap(owner, "safe_open", self._safe_open)
+        self._patches.wrap(torch, "load", self._torch_load)
+        for name in _OWN_TORCH_LOADS:
+            if hasattr(module := sys.modules.get(name), "unsafe_torch_load"):
+                self._patches.wrap(module, "unsafe_torch_load", self._torch_load)
+
+    def _add_on_at(self, filename: object, file_format: object) -> AddOn | None:
+        if not (scopes := self._scopes.get(threading.get_ident())) or not isinstance(filename, str | os.PathLike):
+            return None
+        add_on = add_on_at(scopes[-1] or "", filename)
+        role = add_on.role or (None if self._is_in_switch() else role_of(add_on.path))
+        return add_on._replace(role=role) if role and format_for(add_on.path) is file_format else None
+
+    def _safe_open(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("filename", "framework", "device"), args, strict=False)) | kwargs
+        add_on = self._add_on_at(given.get("filename"), SAFETENSORS)
+        if add_on is None or given.get("framework") not in ("pt", "torch", "pytorch"):
+            return original(*args, **kwargs)
+        with self._telling_problems(add_on), self._service.jobs.span(f"Read {add_on.title}", READ):
+            header = self._reader.header(add_on)
+        host_open = partial(original, *args, **kwargs)
+        return SafeOpen(header, partial(self._tensors, add_on), host_open, given.get("device") or "cpu")
+
+    def _tensors(self, add_on: AddOn) -> dict[str, Tensor] | None:
+        with self._telling_problems(add_on), self._recording(add_on) as recorder:
+            tensors = self._reader.tensors(add_on, recorder)
+        if tensors is None:
+            self._reader.keep_afterwards(add_on)
+        else:
+            self._manager.demand.note_handed_out(add_on, tensors.values())
+        return tensors
+
+    def _torch_load(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("f", "map_location"), args, strict=False)) | kwargs
+        add_on = self._add_on_at(given.get("f"), PICKLE)
+        if add_on is None or str(given.get("map_location")) != "cpu":
+            return original(*args, **kwargs)
+        with self._telling_problems(add_on), self._recording(add_on) as recorder:
+            result = self._reader.unpickle(add_on, recorder, partial(original, *args, **kwargs))
+        if result is None:  # As A1111's reader answers.
+            self.on_problem(add_on, f"{add_on.path.name} was refused by the web UI's reader: it is damaged or unsafe.")
+        return result
+
+    @contextmanager
+    def _telling_problems(self, add_on: AddOn) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.on_problem(add_on, explain(error))
+            raise
+
+    @contextmanager
+    def _recording(self, add_on: AddOn) -> Iterator[Recorder]:
+        def show_in_progress_bar(progress: Progress) -> None:
+            shared.state.textinfo = f"Reading {add_on.title}: {progress}"
+
+        job_text, recorder = shared.state.textinfo, Recorder(add_on.title)
+        recorder.progress_listeners.append(show_in_progress_bar)
+        try:
+            with self._service.jobs.span(f"Read {add_on.title}", READ):
+                self._manager.demand.note_opening(add_on)
+                yield recorder
+        finally:
+            shared.state.textinfo = job_text
+        recorder.settle_source()
+        evidence, wait = recorder.evidence, (recorder.source, recorder.elapsed, recorder.bytes_read)
+        is_slow = recorder.source == "disk" and evidence.read_bytes < evidence.read_seconds * SLOW_SPEED
+        storage = (evidence.storage, evidence.read_seconds) if is_slow else ("", 0.0)
+        self._service.jobs.note_file(FileRead(add_on.path.name, add_on.role, *wait, *storage))

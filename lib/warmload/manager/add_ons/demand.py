@@ -1,0 +1,107 @@
+"""Which add-ons are wanted: by the running job, by the user, and by habit. The cache's order follows from it."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from ...loader.scheduler import Priority
+from ..roles import AddOn
+from ..service import Service
+from .reader import AddOnReader
+from .usage import Usage
+
+_KEPT_PRELOADS = 16
+
+
+class Demand:
+    """A web UI does not say what it still holds. That shows by its tensors, or by a job that does not open a file."""
+
+    def __init__(self, service: Service, usage: Usage, reader: AddOnReader) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self._service = service
+        self._usage = usage
+        self._reader = reader
+        self._named: dict[AddOn, None] = {}  # By the running job.
+        self._opened: set[AddOn] = set()
+        self._passed_over: set[Path] = set()  # By the last job, which named them.
+        self._handed_out: weakref.WeakValueDictionary[Path, Tensor] = weakref.WeakValueDictionary()
+        self._preloads: list[Path] = []
+        self._dismissed: set[Path] = set()
+
+    @property
+    def in_use(self) -> list[AddOn]:
+        """By the running job, so far."""
+        return [*self._opened, *(add_on for add_on in self._named if self.is_held(add_on.path))]
+
+    @property
+    def unopened(self) -> list[AddOn]:
+        return [add_on for add_on in list(self._named) if add_on not in self._opened]
+
+    def unnamed(self, add_ons: Iterable[AddOn]) -> list[AddOn]:
+        return [add_on for add_on in add_ons if add_on not in self._named]
+
+    def is_held(self, path: Path) -> bool:
+        return path in self._passed_over or path in self._handed_out
+
+    def worths(self) -> dict[Path, float]:
+        due = [add_on.path for add_on in self.unopened]
+        worths = {path: -1 if self.is_held(path) else worth for path, worth in self._usage.worths(due).items()}
+        return worths | dict.fromkeys(self._preloads, math.inf)
+
+    def guess(self, checkpoints: Iterable[str]) -> None:
+        """Reads their usual add-ons. It wakes no drive for a file that is in RAM."""
+        left_out = self._dismissed | {file.path for file, _ in self._service.store.contents()}
+        for add_on in dict.fromkeys(add_on for name in checkpoints for add_on in self._usage.usual_with(name)):
+            if add_on.path not in left_out and not self.is_held(add_on.path):
+                self._reader.read_ahead(add_on, Priority.GUESS)
+
+    def expect(self, now: Sequence[AddOn], later: Sequence[AddOn]) -> None:
+        """Those that a job needs before its first step, and after it, each in the order of need."""
+        new = self.unnamed(dict.fromkeys([*now, *later]))
+        self._named |= dict.fromkeys(new)
+        warm = {file.path for file, _ in self._service.store.contents()} if new else set()
+        unread = [add_on for add_on in new if add_on.path not in warm and not self.is_held(add_on.path)]
+        if unread and self._service.reads_ahead:
+            self.on_change()
+            for add_on in unread:
+                self._reader.read_ahead(add_on, Priority.ADD_ON_NOW if add_on in now else Priority.ADD_ON_LATER)
+
+    def note_opening(self, add_on: AddOn) -> None:
+        """By the web UI, before the read."""
+        if add_on not in self._opened:
+            self._opened.add(add_on)
+            self._usage.note_read(add_on)
+            self._forget(add_on.path)
+            self._dismissed.discard(add_on.path)
+            self._passed_over.discard(add_on.path)
+            self.on_change()
+
+    def note_handed_out(self, add_on: AddOn, tensors: Iterable[Tensor]) -> None:
+        if (largest := max(tensors, key=Tensor.numel, default=None)) is not None:
+            self._handed_out[add_on.path] = largest
+
+    def end_job(self, checkpoint: str | None) -> None:
+        """Without a checkpoint, the job has not come to its images."""
+        named, opened, self._named, self._opened = self._named, self._opened, {}, set()
+        if named:
+            self._service.prefetcher.cancel(lambda job: job.priority.is_for_add_on)
+        if checkpoint is not None:
+            self._usage.note_job(checkpoint, {*named, *opened})
+            passed_over = {add_on.path for add_on in named if add_on not in opened}
+            has_news, self._passed_over = bool(opened) or passed_over != self._passed_over, passed_over
+            if has_news:
+                self.on_change()
+
+    def note_preload(self, path: Path) -> None:
+        self._preloads = [*(other for other in self._preloads if other != path), path][-_KEPT_PRELOADS:]
+        self.on_change()
+
+    def note_eviction(self, path: Path) -> None:
+        self._forget(path)
+        self._dismissed.add(path)
+
+    def _forget(self, path: Path) -> None:
+        self._preloads = [other for other in self._preloads if other != path]

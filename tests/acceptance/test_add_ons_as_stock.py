@@ -1,0 +1,67 @@
+import base64
+import io
+
+import httpx
+import pytest
+from PIL import Image
+
+
+def last_job(host):
+    return host.get("/warmload/v1/jobs")[0]
+
+
+def with_loras(host):
+    names = [lora["name"] for lora in host.get("/sdapi/v1/loras") if not lora["name"].startswith(("trunc", "widen"))]
+    tags = "".join(f"<lora:{name}:0.{5 + number}>" for number, name in enumerate(sorted(names)[:3]))
+    return {"prompt": f"a lighthouse {tags}"} if names[1:] else pytest.skip("the hosts have fewer than two LoRAs")
+
+
+def with_controlnet(host):
+    try:
+        names = [name for name in host.get("/controlnet/model_list")["model_list"] if name != "None"]
+    except httpx.HTTPStatusError:
+        names = []
+    Image.linear_gradient("L").convert("RGB").save(hint := io.BytesIO(), "PNG")
+    unit = {"enabled": True, "image": base64.b64encode(hint.getvalue()).decode(), "save_detected_map": False}
+    unit["model"] = min(names or pytest.skip("the hosts have no ControlNet"))
+    return {"alwayson_scripts": {"controlnet": {"args": [unit]}}}
+
+
+def with_upscaler(host):
+    names = [each["name"] for each in host.get("/sdapi/v1/upscalers") if each["name"].startswith("test-")]
+    name = min(names or pytest.skip("the hosts have no upscaler named test-*"))
+    hires = {"enable_hr": True, "hr_scale": 1.5, "hr_upscaler": name, "denoising_strength": 0.6}
+    return hires | {"hr_additional_modules": ["Use same choices"]}
+
+
+@pytest.mark.parametrize(
+    ("role", "make"), [("lora", with_loras), ("controlnet", with_controlnet), ("upscaler", with_upscaler)]
+)
+def test_images_equal_stocks_before_and_after_a_switch(stock, warm, checkpoints, role, make):
+    request, pictures, files = make(stock), [], set()
+    for name in checkpoints[:2]:
+        for host in stock, warm:
+            host.select(name)
+        pictures.append(stock.draw(**request))
+        assert warm.draw(**request) == pictures[-1]
+        job = last_job(warm)
+        files |= {file["name"] for file in job["files"] if file["role"] == role}
+        assert job["problems"] == []
+        assert sum(phase["seconds"] for phase in job["phases"]) == pytest.approx(job["seconds"])
+    without = stock.draw(**request | {"prompt": "a lighthouse", "alwayson_scripts": {}, "hr_upscaler": "None"})
+    assert warm.draw(**request | {"prompt": "a lighthouse", "alwayson_scripts": {}, "hr_upscaler": "None"}) == without
+    assert len({picture.pixels for picture in (*pictures, without)}) == 3
+    assert files, "The host held these files already. Restart it."
+    assert files <= {row["name"].rpartition("/")[2] for row in warm.get(f"/warmload/v1/models?role={role}")}
+
+
+def test_a_broken_lora_is_named_and_leaves_no_trace(warm):
+    names = [lora["name"] for lora in warm.get("/sdapi/v1/loras") if lora["name"].startswith("truncated-")]
+    plain, good = warm.draw(), with_loras(warm)["prompt"]
+    for name in names or pytest.skip("the hosts have no LoRA named truncated-*"):
+        picture = warm.draw(f"{good}<lora:{name}:1>")
+        (problem,) = last_job(warm)["problems"]
+        assert name in problem
+        assert name in picture.infotext.partition("Add-on errors")[2]
+        assert picture.pixels == (plain if "any LoRA" in problem else warm.draw(good)).pixels
+    assert warm.draw() == plain
