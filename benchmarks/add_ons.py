@@ -44,7 +44,9 @@ def request_for(host: WebUi, kind: str, path: Path) -> dict[str, Any]:
     if kind == "LoRA":
         return {"prompt": f"a lighthouse <lora:{path.stem}:1>"}
     Image.linear_gradient("L").convert("RGB").save(hint := io.BytesIO(), "PNG")
-    name = next(each for each in host.get("/controlnet/model_list")["model_list"] if each.startswith(f"{path.stem} "))
+    name = next(
+        each for each in host.get("/controlnet/model_list")["model_list"] if each.partition(" [")[0] == path.stem
+    )
     unit = {"enabled": True, "module": "None", "model": name, "image": base64.b64encode(hint.getvalue()).decode()}
     return {"alwayson_scripts": {"controlnet": {"args": [unit]}}}
 
@@ -59,9 +61,11 @@ def wait(host: WebUi, **request: Any) -> Wait:
 def in_turns(stock: WebUi, warm: WebUi, kind: str, paths: list[Path], *, is_cold: bool) -> dict[WebUi, list[float]]:
     waits: dict[WebUi, list[Wait]] = {stock: [], warm: []}
     for number, path in enumerate(paths):
-        for host in (stock, warm)[:: -1 if number % 2 else 1]:
+        for host in (stock, warm)[:: -1 if is_cold or number % 2 else 1]:  # A file that stock has mapped stays cached.
             warm.wait_until_quiet()
             drop_from_page_cache(path) if is_cold else PlainRead([path], 1, direct=False)()
+            if is_cold and bytes_in_page_cache(path):
+                sys.exit(f"{path.name} cannot be dropped from the page cache. Has a host used it before?")
             waits[host].append(wait(host, **request_for(host, kind, path)))
         if waits[stock][-1].pixels != waits[warm][-1].pixels:
             sys.exit(f"{path.name} gave another image than in stock.")
@@ -82,7 +86,7 @@ def cold(stock: WebUi, warm: WebUi, kind: str, paths: list[Path], errors: list[f
     yield Bar(f"Cold {kind}, the wait for its file", for_file, "plain read", plain, _COLD_BAR)
     yield Bar(f"Cold {kind}, the whole wait", waits[warm], "stock", waits[stock], _FAST_BAR)
     if kind == "LoRA":
-        drop_from_page_cache(paths[0])
+        drop_from_page_cache(paths[0])  # By now, stock has let go of it too.
         wait(warm, **request_for(warm, kind, paths[0]))
         (file,) = warm.get("/warmload/v1/jobs")[0]["files"]
         print(f"The first again: from {file['source']}, and the system has read {bytes_in_page_cache(paths[0])} bytes.")

@@ -12,6 +12,7 @@ from support.standalone import join_our_threads
 
 from warmload.cli.options import state_folder_for
 from warmload.formats.damage import KnownDamage
+from warmload.manager.add_ons.usage import Usage
 from warmload.manager.catalog.facts import Facts, KnownFacts
 from warmload.manager.catalog.folder import Found
 from warmload.manager.pins import Pins
@@ -28,6 +29,19 @@ FORMAT_1 = Path(__file__).parents[1] / "support" / "stored" / "1"
 def log_in(folder):
     (log := LoadLog()).keep_in(History(folder))
     return log
+
+
+def test_format_1_of_the_add_ons_use_opens_whole(tmp_path):
+    usage = Usage(shutil.copytree(FORMAT_1, tmp_path / "state"))
+    (add_on,) = usage.usual_with("xl/模型.safetensors")
+    use = usage.of(add_on)
+    assert (add_on.path.name, use.role, use.reads, use.speed, use.family) == (
+        "style.safetensors",
+        "lora",
+        2.5,
+        139e6,
+        "SDXL",
+    )
 
 
 def test_format_1_opens_whole(tmp_path):

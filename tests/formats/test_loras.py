@@ -14,7 +14,7 @@ from warmload.formats.loras import family_of_lora, is_for_another_family
         ),
         ("lora_unet_input_blocks_4_1_transformer_blocks_0_attn2_to_k.lora_down.weight", 2048, "SDXL", "Flux"),
         ("unet.mid_block.attentions.0.transformer_blocks.0.attn2.to_k.lora_A.weight", 1024, "SD 2.x", "SD 1.x"),
-        ("lora_unet_middle_block_1_transformer_blocks_0_attn2_to_k.hada_w1_b", 2048, "SDXL", "SD 1.x"),
+        ("lora_unet_middle_block_1_transformer_blocks_0_attn2_to_k.hada_w1_b", 2048, "Mugen", "SD 1.x"),
         ("lora_unet_double_blocks_0_img_attn_qkv.lora_down.weight", 3072, "Flux", "SDXL"),
         ("transformer.blocks.0.attn2.to_k.lora_A.weight", 2048, "Anima", "SDXL"),
     ],

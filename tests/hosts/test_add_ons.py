@@ -1,4 +1,5 @@
 import gc
+import hashlib
 import json
 import sys
 import threading
@@ -10,10 +11,13 @@ import safetensors.torch
 import torch
 from support.add_ons import lora, on_slow_drive, studio
 from support.any_host import KINDS
+from support.faults import raising
 from support.files import byte_view, differences, noise, replace_with_older, write
+from support.gpu import DEVICE
 from support.waiting import wait_until
 
 from warmload.common.errors import CheckpointError
+from warmload.formats.header import StoredTensor
 from warmload.manager.add_ons import reader
 
 
@@ -123,6 +127,49 @@ def test_the_hash_of_a_lora_costs_no_second_read(ui, reads, is_first):
     assert (digests, hashes.files_read) == ([hashes.addnet_hash_safetensors(path.read_bytes())], [])
     assert ui.last_job["files"][0]["bytes_read"] == path.stat().st_size
     assert [job.bytes_reread for job in ui.manager.add_on_reader._hash_jobs.values()] == [0]
+
+
+def test_an_extension_that_asks_for_a_loras_whole_hash_gets_that(ui):
+    path, digests = ui.add("style", lora(1)), []
+    ui.job(lambda: digests.append(ui.host.hashes.sha256(str(path), "lora/style")))
+    assert (digests, ui.last_job["files"]) == ([hashlib.sha256(path.read_bytes()).hexdigest()], [])
+
+
+def test_without_room_for_a_copy_the_web_ui_maps_the_file(ui, monkeypatch):
+    monkeypatch.setattr(StoredTensor, "empty", lambda *args: raising(MemoryError)())
+    assert differences(ui.read(ui.add("style", lora(1))), lora(1)) == []
+    assert ui.last_job["problems"] == []
+
+
+def test_a_pickle_for_the_gpu_is_kept_too(ui, gpu):
+    torch.save(stored := {"conv.weight": noise(300, 300)}, path := ui.root / "ESRGAN" / "4x.pth")
+    for source in "disk", "ram":
+        result = ui.read(path, lambda name: torch.load(name, map_location=DEVICE, weights_only=True))
+        assert (result["conv.weight"].device, differences(result, stored)) == (DEVICE, [])
+        assert sources(ui)["4x.pth"][1] == source
+
+
+@pytest.mark.parametrize(("kind", "is_read"), [("forge", False), ("neo", True)])
+def test_a_lora_is_read_early_for_a_switch_where_that_makes_the_web_ui_drop_it(kind, is_read, tmp_path, slow, reads):
+    with studio(kind, tmp_path) as ui:
+        held = ui.read(path := ui.add("style", lora(1)))
+        ui.service.store.evict(path)
+        ui.host.select("b.safetensors")
+        reads.clear()
+        request = ui.host.request(prompt="<lora:style:1>", while_preparing=ui.rest, override_settings={})
+        ui.host.scripts.ScriptRunner().before_process(request)
+        ui.host.processing.process_images(request)
+        assert (bool(held), path.name in reads) == (True, is_read)
+
+
+def test_what_an_interrupted_job_never_came_to_is_read_ahead_again(ui):
+    path, hires = ui.add("hires", lora(1)), {"enable_hr": True, "hr_prompt": "<lora:hires:1>"}
+    ui.job(while_sampling=lambda: setattr(ui.host.shared.state, "interrupted", True), **hires)
+    ui.host.shared.state.interrupted = False
+    ui.rest()
+    ui.service.store.evict(path)
+    ui.job(while_sampling=ui.rest, **hires)
+    assert path.name in ui.warm
 
 
 def test_a_pickle_is_unpacked_by_the_web_ui_and_then_comes_from_ram(ui, reads):

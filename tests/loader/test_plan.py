@@ -92,3 +92,8 @@ def test_what_else_gets_the_bytes(header, there, keeps, hashes, stages):
 def test_a_file_that_the_web_ui_maps_is_read_whole_through_the_page_cache():
     plan = plan_page_cache_read(needs_hash=True)
     assert (plan.origin, plan.reads_whole_file, plan.fills_page_cache, plan.hashes) == (FILE, True, True, True)
+
+
+def test_a_file_that_is_hashed_afterwards_is_read_through_the_page_cache():
+    plans = [plan_load(HEADER, "abc", dtypes("abc"), Inventory(is_hashed_afterwards=flag)) for flag in (False, True)]
+    assert [(plan.fills_page_cache, plan.hashes) for plan in plans] == [(False, False), (True, False)]

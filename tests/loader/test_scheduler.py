@@ -91,3 +91,40 @@ def test_a_cancelled_job_ends_without_a_read(scheduler):
         (job := Reader(scheduler, "p", Priority.PIN)).cancel()
         assert job.wait(30)
     assert scheduler.reads == []
+
+
+def test_a_jobs_add_on_reads_while_the_web_ui_builds_but_not_while_a_load_reads(scheduler):
+    scheduler.host_may_read = lambda: True
+    with scheduler.foreground():
+        with scheduler.reading():
+            later, now = Reader(scheduler, "l", Priority.ADD_ON_LATER), Reader(scheduler, "n", Priority.ADD_ON_NOW)
+            assert not now.wait(0.05)
+        assert now.wait(30)
+        assert not later.wait(0.05)
+    scheduler.host_may_read = lambda: False
+    assert reads_in_the_end(scheduler) == "nnll"
+
+
+def test_a_selection_comes_before_an_add_on_that_has_yet_to_begin(scheduler):
+    with scheduler.reading():
+        jobs = Reader(scheduler, "n", Priority.ADD_ON_NOW), Reader(scheduler, "s", Priority.SELECTED)
+        wait_until(lambda: all(job.drive is not None for job in jobs))
+    assert reads_in_the_end(scheduler) == "ssnn"
+
+
+def test_a_selection_waits_for_an_add_on_that_has_begun(scheduler):
+    Reader(scheduler, "n", Priority.ADD_ON_NOW, gate := threading.Event())
+    wait_until(lambda: scheduler.reads)
+    selected = Reader(scheduler, "s", Priority.SELECTED)
+    wait_until(lambda: selected.drive is not None)
+    gate.set()
+    assert reads_in_the_end(scheduler) == "nnss"
+
+
+def test_a_hash_on_a_fast_drive_does_not_wait_for_the_sampler(scheduler):
+    scheduler.host_may_read = lambda: True
+    with scheduler.foreground():
+        guess, hashing = Reader(scheduler, "p", Priority.PIN), Reader(scheduler, "h", Priority.HASH)
+        hashing.reads_beside_host = True
+    assert hashing.wait(30)
+    assert (scheduler.reads, guess.cancel()) == (["h", "h"], None)

@@ -25,6 +25,7 @@ class HostSpec:
     dropdown_acts_on_change: bool = True  # Otherwise it acts only on a user's input.
     dropdown_is_sorted: bool = False  # Although the web UI's own list is in no order.
     pairs_vaes_by_name: bool = True
+    keeps_loras_across_switches: bool = True
     retitles_selection: bool = False  # It writes the hash into the name of the selected checkpoint.
     advice: Advice = field(default_factory=Advice)
 
@@ -138,6 +139,7 @@ NEO = HostSpec(
     extensions=FORGE.extensions,
     dropdown_acts_on_change=False,
     dropdown_is_sorted=True,
+    keeps_loras_across_switches=False,
     pairs_vaes_by_name=False,
     advice=Advice(
         _FOLDER_FLAGS | {LORA: "--lora-dirs", CONTROLNET: "--controlnet-dirs", VAE: "--vae-dirs"},

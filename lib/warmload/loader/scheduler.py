@@ -190,9 +190,8 @@ class DiskScheduler:
 
     def _must_wait(self, job: Job, rivals: list[Job], host_may_read: bool) -> bool:
         if job.priority is Priority.ADD_ON_NOW:  # It reads while the web UI builds and encodes, after the checkpoint.
-            return bool(self._reading) or any(
-                other.is_awaited or other.priority is Priority.SELECTED for other in rivals
-            )
+            is_selected = not job.has_turn and any(other.priority is Priority.SELECTED for other in rivals)
+            return bool(self._reading) or is_selected or any(other.is_awaited for other in rivals)
         return bool(self._foreground or self._reading) or (host_may_read and not job.reads_beside_host)
 
     def _outranks(self, other: Job, job: Job) -> bool:

@@ -17,6 +17,7 @@ class Host(ABC):
     """A program that has a list of checkpoints and runs one of them."""
 
     list_version = 0  # Goes up when `follow` has changed the dropdown's entries.
+    keeps_loras_across_switches = True
     loads_shards = False  # A web UI knows a checkpoint by one file's name and hash.
 
     @abstractmethod

@@ -48,7 +48,7 @@ class Manager:
         self.catalog = Catalog(host.folders(), host.accepts, state_folder, service.is_loading, host.is_working)
         self.usage = Usage(state_folder)
         self.add_on_reader = AddOnReader(service, host, self.usage)
-        self.demand = Demand(service, self.usage, self.add_on_reader)
+        self.demand = Demand(service, host, self.usage, self.add_on_reader)
         self.outlook = Outlook(service, host, self.catalog, self.modules, self.demand.worths)
         self.demand.on_change = self.outlook.update
         self._warming = Warming(service, host, self.catalog, self.pins, self.modules, self.outlook)

@@ -58,6 +58,7 @@ class Adapter:
         self.host = WebUiHost(spec.name, spec.extensions, self.service, self.hashes)
         self.host.sorts_choices = spec.dropdown_is_sorted
         self.host.pairs_vaes_by_name = spec.pairs_vaes_by_name
+        self.host.keeps_loras_across_switches = spec.keeps_loras_across_switches
         self.patches = Patches()
         self.transaction: SwitchTransaction[Any] = SwitchTransaction(self.host.manager, self.hashes, self.read_settings)
         self.jobs = jobs.Jobs(spec, self.host.manager, self.host.foresight)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from modules import scripts
+from modules import scripts, shared
 
 from ...formats.loras import is_for_another_family
 from ...manager.manager import Manager
@@ -46,6 +46,7 @@ class Jobs:
         self._first_prompt: Any = None
         self._checkpoint: str | None = None
         self._lora_tags: list[int] = []
+        self._judged: set[AddOn] = set()  # Against the checkpoint that they were first used with.
         self._previous: tuple[JobReport, list[int], object] | None = None  # With its LoRAs and the latest load.
 
     def wrappers(self) -> Iterator[Wrapper]:
@@ -72,7 +73,7 @@ class Jobs:
             self._generating.pop()
             self._latest_request = None
             if not self._generating and (has_failed or not self._was_begun):  # After an error, `end` may never come.
-                self._finish()
+                self._finish(has_failed=has_failed)
 
     def note_problem(self, add_on: AddOn, cause: str) -> None:
         """The web UI prints the error and goes on, except for a VAE. The forks then drop every LoRA of the job."""
@@ -144,7 +145,8 @@ class Jobs:
         model = self._manager.catalog.models.get(self._running_checkpoint() or "")
         if not (family := model and model.facts and model.facts.architecture.partition(" (")[0]):
             return
-        for add_on in self._manager.demand.in_use:
+        for add_on in set(self._manager.demand.in_use) - self._judged:
+            self._judged.add(add_on)
             if (own := self._manager.usage.of(add_on).family) and is_for_another_family(own, family):
                 text = f"{add_on.path.name} is a LoRA for {own}, and the checkpoint is {family}."
                 self._log.note_problem(text)
@@ -165,10 +167,15 @@ class Jobs:
     def _latest_load(self) -> object:
         return [report.started_at for report in self._manager.service.log.reports[:1]]
 
-    def _finish(self) -> None:
+    def _finish(self, *, has_failed: bool = False) -> None:
         timeline, self._log.running = self._log.running, None
         if timeline is not None and (timeline.has_sampled or timeline.problems):
             self._log.announce(report := self._publish(timeline))
             self._previous = report, self._lora_tags, self._latest_load()
-        self._manager.demand.end_job(self._checkpoint if timeline and timeline.has_sampled else None)
+        was_stopped = any(
+            getattr(shared.state, name, False) for name in ("interrupted", "skipped", "stopping_generation")
+        )
+        is_whole = timeline is not None and timeline.has_sampled and not (has_failed or was_stopped)
+        self._manager.demand.end_job(self._checkpoint if is_whole else None)
+        self._judged.clear()
         self._was_begun, self._checkpoint, self._first_prompt, self._lora_tags = False, None, None, []

@@ -75,7 +75,7 @@ class Library:
         def row(model: Model) -> Row:
             file, facts, path = residency.of_checkpoint(model), model.facts, model.path
             staged, failure = copies.get(path) == model.found.version, service.prefetcher.failures.get(path)
-            is_active = path in held or self._demand.is_held(path)
+            is_active = path in held or self._demand.is_held(AddOn(self.role, path))
             is_unpacked_later = model.name in pins and not file.is_cached and not format_for(path).is_streamed
             return Row(
                 name=model.name,

@@ -78,7 +78,7 @@ class AddOnReader:
         if self._usage.of(add_on).speed and self._service.reads_ahead and not is_cached:
             self.read_ahead(add_on, Priority.REFILL)
 
-    def unpickle(self, add_on: AddOn, recorder: Recorder, host_reader: Callable[[], Any]) -> Any:
+    def unpickle(self, add_on: AddOn, recorder: Recorder, host_reader: Callable[[], Any], *, may_keep: bool) -> Any:
         """What the web UI's own reader returns now, or a private copy of what it once did."""
         results: list[Any] = []
 
@@ -95,7 +95,7 @@ class AddOnReader:
         with self._serving(add_on, recorder) as load, suppress(_NotKeptError):
             file = load.file.identity
             self._fetch(add_on, load, recorder)
-            if add_on.role == VAE:  # As a module of a fork's checkpoint, it is kept under other names.
+            if not may_keep or add_on.role == VAE:  # As a fork's module, a VAE is kept under other names.
                 read()
             elif known := load.header.tensors:
                 tensors = {name: stored.empty() for name, stored in known.items()}

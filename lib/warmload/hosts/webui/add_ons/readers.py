@@ -14,7 +14,9 @@ import torch
 from modules import cache, hashes, sd_models, shared
 from torch import Tensor
 
-from ....common.errors import CheckpointError
+from ....common.errors import CheckpointError, is_out_of_memory
+from ....formats.foreign import is_safetensors
+from ....formats.nested import is_just_tensors, nested, tensors_in
 from ....formats.weight_file import PICKLE, SAFETENSORS, format_for
 from ....manager.add_ons.reader import SLOW_SPEED
 from ....manager.manager import Manager
@@ -80,7 +82,8 @@ class AddOnReaders:
         return sd_models.get_state_dict_from_checkpoint(tensors)
 
     def sha256(self, original: Function, filename: str, title: str, use_addnet_hash: bool = False) -> Any:
-        is_ours = title.startswith(_LORAS) and threading.get_ident() in self._scopes and not shared.cmd_opts.no_hashing
+        is_own_kind = title.startswith(_LORAS) and use_addnet_hash == is_safetensors(str(filename))  # Others ask too.
+        is_ours = is_own_kind and threading.get_ident() in self._scopes and not shared.cmd_opts.no_hashing
         if is_ours and not hashes.sha256_from_cache(filename, title, use_addnet_hash):
             add_on, modified = add_on_at(LORA, filename), os.path.getmtime(filename)
             with suppress(CheckpointError), self._recording(add_on) as recorder:  # Opening it will say why.
@@ -117,7 +120,12 @@ class AddOnReaders:
 
     def _tensors(self, add_on: AddOn) -> dict[str, Tensor] | None:
         with self._telling_problems(add_on), self._recording(add_on) as recorder:
-            tensors = self._reader.tensors(add_on, recorder)
+            try:
+                tensors = self._reader.tensors(add_on, recorder)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                return None  # A mapping needs less.
         if tensors is None:
             self._reader.keep_afterwards(add_on)
         else:
@@ -125,14 +133,22 @@ class AddOnReaders:
         return tensors
 
     def _torch_load(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(("f", "map_location"), args, strict=False)) | kwargs
-        add_on = self._add_on_at(given.get("f"), PICKLE)
-        if add_on is None or str(given.get("map_location")) != "cpu":
+        def read(place: Any) -> Any:
+            return original(*args, **kwargs | {"map_location": place})
+
+        map_location = kwargs.get("map_location")
+        if len(args) != 1 or (add_on := self._add_on_at(args[0], PICKLE)) is None:
             return original(*args, **kwargs)
+        has_device = isinstance(map_location, str | torch.device)  # Otherwise the file decides, which is not kept.
         with self._telling_problems(add_on), self._recording(add_on) as recorder:
-            result = self._reader.unpickle(add_on, recorder, partial(original, *args, **kwargs))
+            host_reader = partial(read, "cpu" if has_device else map_location)
+            result = self._reader.unpickle(add_on, recorder, host_reader, may_keep=has_device)
         if result is None:  # As A1111's reader answers.
             self.on_problem(add_on, f"{add_on.path.name} was refused by the web UI's reader: it is damaged or unsafe.")
+        elif has_device and str(map_location) != "cpu":
+            if not is_just_tensors(result):
+                return read(map_location)
+            return nested({name: tensor.to(map_location) for name, tensor in tensors_in(result).items()})
         return result
 
     @contextmanager

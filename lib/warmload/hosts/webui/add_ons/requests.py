@@ -85,7 +85,8 @@ def _controlnet(name: Any) -> list[AddOn]:
 
 
 def _upscaler(name: Any) -> list[AddOn]:
-    paths = (each.data_path for each in getattr(shared, "sd_upscalers", ()) if each.name == name)
+    chosen = (each for each in getattr(shared, "sd_upscalers", ()) if each.name == name)
+    paths = (getattr(each, "local_data_path", None) or each.data_path for each in chosen)  # The latter may be a URL.
     return [add_on_at(UPSCALER, path) for path in paths if path and "://" not in str(path)][:1]
 
 
