@@ -2,8 +2,9 @@
 
 python benchmarks/add_ons.py STOCK_URL WARMLOAD_URL [--slow FILE...] [--fast FILE...]
 
-Each FILE is a LoRA or ControlNet in the hosts' folders that neither has used, such as a hard link. Give more slow LoRAs
-than the host keeps, which is 5. A wait lasts from the request to the first step, as the other extension sees it.
+Each FILE is a LoRA or ControlNet in the hosts' folders that neither has used, such as a hard link. A mapped file cannot
+leave the page cache, so the slow ones come in pairs of equal files, one for each host. Give more pairs of LoRAs than
+the 5 that a host keeps. A wait lasts from the request to the first step, as the other extension sees it.
 """
 
 import argparse
@@ -58,35 +59,37 @@ def wait(host: WebUi, **request: Any) -> Wait:
     return Wait(host.get("/first-step") - began, pixels)
 
 
-def in_turns(stock: WebUi, warm: WebUi, kind: str, paths: list[Path], *, is_cold: bool) -> dict[WebUi, list[float]]:
+def in_turns(
+    stock: WebUi, warm: WebUi, kind: str, pairs: list[tuple[Path, Path]], *, is_cold: bool
+) -> dict[WebUi, list[float]]:
     waits: dict[WebUi, list[Wait]] = {stock: [], warm: []}
-    for number, path in enumerate(paths):
-        for host in (stock, warm)[:: -1 if is_cold or number % 2 else 1]:  # A file that stock has mapped stays cached.
+    for number, pair in enumerate(pairs):
+        for host, path in list(zip((warm, stock), pair, strict=True))[:: -1 if number % 2 else 1]:
             warm.wait_until_quiet()
             drop_from_page_cache(path) if is_cold else PlainRead([path], 1, direct=False)()
             if is_cold and bytes_in_page_cache(path):
                 sys.exit(f"{path.name} cannot be dropped from the page cache. Has a host used it before?")
             waits[host].append(wait(host, **request_for(host, kind, path)))
         if waits[stock][-1].pixels != waits[warm][-1].pixels:
-            sys.exit(f"{path.name} gave another image than in stock.")
+            sys.exit(f"{pair[0].name} gave another image than in stock.")
     return {host: [each.seconds for each in own] for host, own in waits.items()}
 
 
 def cold(stock: WebUi, warm: WebUi, kind: str, paths: list[Path], errors: list[float]) -> Iterator[Bar]:
     plain = []
-    for path in paths[:3]:
+    for path in paths[:2]:
         drop_from_page_cache(path)
         began = time.perf_counter()
         PlainRead([path], 1, direct=False)()
         plain.append(time.perf_counter() - began)
-    waits = in_turns(stock, warm, kind, paths, is_cold=True)
-    jobs = warm.get("/warmload/v1/jobs")[: len(paths)][::-1]
+    waits = in_turns(stock, warm, kind, list(zip(paths[::2], paths[1::2], strict=True)), is_cold=True)
+    jobs = warm.get("/warmload/v1/jobs")[: len(paths) // 2][::-1]
     errors += [abs(job["seconds"] / outside - 1) for job, outside in zip(jobs, waits[warm], strict=True)]
     for_file = [sum(file["seconds"] for file in job["files"]) for job in jobs]
     yield Bar(f"Cold {kind}, the wait for its file", for_file, "plain read", plain, _COLD_BAR)
-    yield Bar(f"Cold {kind}, the whole wait", waits[warm], "stock", waits[stock], _FAST_BAR)
+    yield Bar(f"Cold {kind}, the whole wait", waits[warm], "stock", waits[stock], None)
     if kind == "LoRA":
-        drop_from_page_cache(paths[0])  # By now, stock has let go of it too.
+        drop_from_page_cache(paths[0])
         wait(warm, **request_for(warm, kind, paths[0]))
         (file,) = warm.get("/warmload/v1/jobs")[0]["files"]
         print(f"The first again: from {file['source']}, and the system has read {bytes_in_page_cache(paths[0])} bytes.")
@@ -96,7 +99,7 @@ def cold(stock: WebUi, warm: WebUi, kind: str, paths: list[Path], errors: list[f
 
 def fast(stock: WebUi, warm: WebUi, kind: str, paths: list[Path]) -> Iterator[Bar]:
     for case in "first use", "repeat":
-        waits = in_turns(stock, warm, kind, paths, is_cold=False)
+        waits = in_turns(stock, warm, kind, [(path, path) for path in paths], is_cold=False)
         yield Bar(f"Cached {kind}, {case}", waits[warm], "stock", waits[stock], _FAST_BAR)
 
 
