@@ -255,6 +255,9 @@ class Load:
         )
         if self.hash_job is not None and inventory.is_hashed_afterwards and self._copy is None:
             self.hash_job.reads_beside_host = True
+            if all(device.type == "cpu" for device in transfer.devices):  # The sampler will leave it no core.
+                self.hash_job.finish()
+                self.hash_job.hurry()
         origin = self._run_with_fallback(needed, wanted, inventory, transfer, lease)[-1].origin
         is_read_again = self._has_staged or (self.hash_job is not None and not self.hash_job.was_given_everything)
         if origin is Origin.FILE and lease.entry is not None and not is_read_again:
