@@ -29,7 +29,7 @@ def open_table(browser: Browser, url: str) -> float:
     page.set_default_timeout(_PAGE_MILLISECONDS)
     page.route(lambda address: not address.startswith(url), lambda route: route.abort())
     page.goto(url)
-    page.get_by_role("button", name="Warmload", exact=True).or_(page.get_by_role("tab", name="Warmload")).click()
+    page.locator("#tabs > .tab-nav button", has_text="Warmload").click()
     (button := page.locator("#warmload_panel").get_by_role("button", name="LoRAs")).wait_for()
     page.wait_for_load_state("load")
     button.hover()

@@ -3,6 +3,7 @@
 PYTHONPATH=lib python benchmarks/library.py [--runs N]
 
 The files are sparse, with a header as large as SD 1.5's. Each start is a first one, with nothing remembered.
+In a third library, each of the 20 subfolders also links to all of them.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import urllib.request
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import cycle, product
 from pathlib import Path
 
 import psutil
@@ -27,12 +29,14 @@ from bars import Bar, report, spread
 from warmload.manager.catalog.facts import KnownFacts
 from warmload.system.page_cache import drop_from_page_cache
 
-FEW, MANY = 200, 2000
+FEW, MANY, LINKED = "200 files", "2,000 files", "2,000 files with links"
+COUNTS = {FEW: 200, MANY: 2000, LINKED: 2000}
+SUBFOLDERS = [f"style-{index}" for index in range(20)]
 TENSORS, TENSOR_BYTES = 1130, 2 * 768 * 4
 IDLE_SECONDS = 20
 NEW_FILE_BAR_SECONDS = 5
 
-Times = dict[tuple[str, int], list[float]]
+Times = dict[tuple[str, str], list[float]]
 
 
 def write_checkpoint(path: Path) -> None:
@@ -92,13 +96,13 @@ def wait_for_headers(page: Page, state: str) -> None:
         page.wait_for_timeout(200)
 
 
-def one_run(browser: Browser, models: Path, count: int, times: Times) -> None:
+def one_run(browser: Browser, models: Path, library: str, times: Times) -> None:
     with tempfile.TemporaryDirectory() as state, serving(models, Path(state)) as (url, server):
         ask(url)
-        times["start", count].append(time.time() - server.create_time())
-        page = open_table(browser, url, times["table", count])
+        times["start", library].append(time.time() - server.create_time())
+        page = open_table(browser, url, times["table", library])
         wait_for_headers(page, state)
-        with timed(times["new file", count]):
+        with timed(times["new file", library]):
             write_checkpoint(new := models / "0-new.safetensors")
             page.locator("tbody tr", has_text=new.name).locator(".warmload-cold").wait_for()
         new.unlink()
@@ -121,21 +125,28 @@ def main() -> int:
     runs = parser.parse_args().runs
     times: Times = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as driver:
-        folders = {count: Path(scratch, str(count)) for count in (FEW, MANY)}
-        for count, folder in folders.items():
-            for index in range(count):
-                write_checkpoint(folder / f"style-{index % 20}" / f"model-{index}.safetensors")
+        folders = {library: Path(scratch, str(number)) for number, library in enumerate(COUNTS)}
+        for library, folder in folders.items():
+            for index, subfolder in zip(range(COUNTS[library]), cycle(SUBFOLDERS)):
+                write_checkpoint(folder / subfolder / f"model-{index}.safetensors")
+        for subfolder, other in product(SUBFOLDERS, repeat=2):
+            (folders[LINKED] / subfolder / f"to-{other}").symlink_to(folders[LINKED] / other)
         chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
         browser = driver.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
         for _ in range(runs):
-            for count, folder in folders.items():
-                one_run(browser, folder, count, times)
-        idle_bytes = idle_reads(browser, folders[MANY])
+            for library, folder in folders.items():
+                one_run(browser, folder, library, times)
+        idle_bytes = idle_reads(browser, folders[LINKED])
     cases = [("Start, until the page is served", "start", 1.1), ("Open the table", "table", 3.0)]
-    status = report(Bar(case, times[key, MANY], f"{FEW} files", times[key, FEW], bar) for case, key, bar in cases)
-    print(f"A new file is listed as whole after {spread(times['new file', MANY])} (bar: {NEW_FILE_BAR_SECONDS})")
+    status = report(
+        Bar(f"{case}, {library}", times[key, library], FEW, times[key, FEW], bar)
+        for case, key, bar in cases
+        for library in (MANY, LINKED)
+    )
+    new_file = times["new file", MANY] + times["new file", LINKED]
+    print(f"A new file is listed as whole after {spread(new_file)} (bar: {NEW_FILE_BAR_SECONDS})")
     print(f"An idle page read {idle_bytes} bytes from disk in {IDLE_SECONDS} s (bar: 0)")
-    return int(bool(status or idle_bytes or max(times["new file", MANY]) > NEW_FILE_BAR_SECONDS))
+    return int(bool(status or idle_bytes or max(new_file) > NEW_FILE_BAR_SECONDS))
 
 
 if __name__ == "__main__":

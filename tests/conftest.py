@@ -102,7 +102,7 @@ def small_blocks(monkeypatch):
 def slow_drive(monkeypatch):
     """Every model counts as lying on another drive than the staging folder, and a slow one."""
     monkeypatch.setattr(stage_job, "on_one_drive", lambda source, folder: False)
-    monkeypatch.setattr(stage_job, "_SLOW_SPEED", 1e15)
+    monkeypatch.setattr(stage_job, "SLOW_SPEED", 1e15)
     monkeypatch.setattr(folder, "FREE_BYTES_LEFT", 0)
 
 

@@ -1,63 +1,114 @@
 import pytest
-from support.browser import choose, open_page, wait_until
+from support.browser import choose, in_view, launched, new_window, open_page, scrolled_to, wait_until
 
 pytestmark = pytest.mark.browser
 
 DROPDOWN = ":is(#setting_sd_model_checkpoint, #quicksettings .model_selection:not([id^=setting]))"  # Forge's has no id.
 
 
-def test_the_dropdown_switches_and_the_tab_shows_it(warm, checkpoints):
-    warm.load(checkpoints[1])
-    warm.load(checkpoints[0])
-    with open_page(warm.url) as page:
-        page.locator("#tabs > .tab-nav button", has_text="Warmload").click()
-        newest = page.locator(".warmload-load").first
-        newest.get_by_text(checkpoints[0], exact=True).wait_for()
-        choose(page, DROPDOWN, checkpoints[1])
-        if warm.is_forge:
-            wait_until(page, lambda: warm.option("sd_model_checkpoint").startswith(checkpoints[1]))
-            warm.draw()
-        newest.get_by_text(checkpoints[1], exact=True).wait_for()
-        assert "Check the header" in newest.inner_text()
-    assert warm.option("sd_model_checkpoint").startswith(checkpoints[1])
+def shows(page, name):
+    page.wait_for_function(f"name => document.querySelector('{DROPDOWN} input')?.value.startsWith(name)", arg=name)
 
 
-def test_a_bad_file_gets_a_pop_up_and_the_dropdown_goes_back(warm, checkpoints, bad_files):
-    warm.select(checkpoints[0])
+def settled(page):
+    page.wait_for_function(f"document.querySelector('{DROPDOWN} input')?.value")
+    page.wait_for_timeout(4000)  # The page's own start-up sets the dropdown, in Neo from a preset.
+    return page
+
+
+def open_tab(page, title="Warmload"):
+    page.locator("#tabs > .tab-nav button", has_text=title).click()
+
+
+def test_the_dropdown_switches_and_the_tab_shows_the_wait(warm, checkpoints):
     with open_page(warm.url) as page:
-        selection_is = f"name => document.querySelector('{DROPDOWN} input')?.value.startsWith(name)"
-        page.wait_for_function(f"document.querySelector('{DROPDOWN} input')?.value")
-        page.wait_for_timeout(3000)  # The page's own start-up sets the dropdown, in Neo from a preset.
-        if page.evaluate(selection_is, checkpoints[1]):  # Choosing what it shows would send nothing.
-            choose(page, DROPDOWN, checkpoints[0])
-            page.wait_for_timeout(2000)
+        settled(page)
+        warm.load(checkpoints[0])
+        shows(page, checkpoints[0])
+        open_tab(page)
         choose(page, DROPDOWN, checkpoints[1])
         wait_until(page, lambda: warm.option("sd_model_checkpoint").startswith(checkpoints[1]))
-        warm.draw()  # The dropdown ignores a choice until the switch before it has ended.
-        page.wait_for_timeout(2000)
-        choose(page, DROPDOWN, bad_files[0])
-        assert bad_files[0] in page.locator(".toast-body").first.inner_text()
-        page.wait_for_function(selection_is, arg=checkpoints[1])
+        warm.draw()
+        top = page.locator("[data-section=wait]")
+        in_view(top.get_by_text(checkpoints[1], exact=True).first)
+        for part in ".warmload-shares", ".warmload-verdict":
+            in_view(top.locator(part).first)
+        scrolled_to(page.locator("[data-section=jobs] summary").first).click()
+        scrolled_to(page.locator("[data-section=jobs]").get_by_text("Not attributed").first)
+        scrolled_to(page.locator("[data-section=roles]").get_by_text("LoRAs")).click()
+        scrolled_to(page.locator('table[aria-label="LoRAs"] tbody tr').first)
 
 
-def test_the_table_pins_and_switches_and_the_dropdown_has_marks(warm, checkpoints):
-    warm.load(checkpoints[0])
-    warm.post("/warmload/v1/evict", {"checkpoint": checkpoints[1]})
+def test_a_bad_file_gets_a_message_on_any_tab_and_the_dropdown_goes_back(warm, checkpoints, bad_files):
     with open_page(warm.url) as page:
-        page.wait_for_timeout(3000)
-        page.locator("#tabs > .tab-nav button", has_text="Warmload").click()
+        settled(page)
+        warm.load(checkpoints[1])
+        shows(page, checkpoints[1])
+        page.wait_for_timeout(1000)
+        choose(page, DROPDOWN, bad_files[0])
+        alert = in_view(page.locator(".warmload-alert", has_text=bad_files[0]))
+        shows(page, checkpoints[1])
+        in_view(alert).get_by_text("Dismiss").click()
+        alert.wait_for(state="detached")
+
+
+def test_the_table_pins_and_switches_and_a_second_window_follows(warm, checkpoints):
+    with launched() as browser:
+        page, other = (settled(new_window(browser, warm.url)) for _ in range(2))
+        warm.load(checkpoints[0])
+        warm.post("/warmload/v1/evict", {"checkpoint": checkpoints[1]})
+        open_tab(page)
         page.locator("#warmload_search").fill(checkpoints[1])
         row = page.locator("#warmload_panel tbody tr").filter(has=page.get_by_text(checkpoints[1], exact=True))
         row.get_by_text("Pin", exact=True).click()
         try:
-            row.locator(".warmload-warm").wait_for()
+            scrolled_to(row.locator(".warmload-warm"))
             page.locator(f"{DROPDOWN} input").click()
             assert checkpoints[1] in page.locator(f"{DROPDOWN} li[data-warmload-mark='warm, pinned']").inner_text()
             page.locator(f"{DROPDOWN} input").blur()
             row.get_by_text("Switch", exact=True).click()
-            wait_until(page, lambda: warm.option("sd_model_checkpoint").startswith(checkpoints[1]))
+            shows(page, checkpoints[1])
+            shows(other, checkpoints[1])
             warm.draw()
-            row.locator(".warmload-active").wait_for()
+            scrolled_to(row.locator(".warmload-active"))
         finally:
             warm.post("/warmload/v1/unpin", {"checkpoint": checkpoints[1]})
     assert (warm.loads()[0]["checkpoint"], warm.loads()[0]["source"]) == (checkpoints[1], "ram")
+
+
+def test_a_page_that_follows_does_not_undo_an_api_clients_choice(warm, checkpoints):
+    def choose_again_before_the_page_hears(route):
+        answer = route.fetch()
+        if checkpoints[1] in answer.text() and not overtaken:
+            overtaken.append(warm.select(checkpoints[0]))
+        route.fulfill(response=answer)
+
+    with open_page(warm.url) as page:
+        overtaken = []
+        settled(page)
+        warm.load(checkpoints[0])
+        shows(page, checkpoints[0])
+        page.wait_for_timeout(2000)
+        page.route("**/run/predict*", choose_again_before_the_page_hears)
+        warm.load(checkpoints[1])
+        wait_until(page, lambda: overtaken)
+        page.wait_for_timeout(3000)
+        assert warm.option("sd_model_checkpoint").startswith(checkpoints[0])
+        shows(page, checkpoints[0])
+
+
+def test_a_budget_from_the_tab_outlives_apply_in_settings(warm):
+    with open_page(warm.url) as page:
+        open_tab(settled(page))
+        try:
+            page.get_by_text("Change the budget").click()
+            page.locator("#warmload_budget input").fill("7 GB")
+            page.keyboard.press("Enter")
+            in_view(page.locator("#warmload_message", has_text="The budget is now"))
+            page.wait_for_timeout(1500)
+            open_tab(page, "Settings")
+            page.locator("#settings_submit").click()
+            page.get_by_text("settings changed").wait_for()
+            assert warm.option("warmload_ram_budget") == "7 GB"
+        finally:
+            warm.set(warmload_ram_budget="Automatic")

@@ -91,6 +91,12 @@ def test_the_verdict_on_an_add_on_on_a_slow_drive(tmp_path, monkeypatch, reads):
         ui.read(path, safetensors.torch.load_file)
         assert "--lora-dirs" in causes(ui)["add-on"]
         assert "style.safetensors (LoRA): from disk" in ui.client.get("/warmload/v1/panel/report").json()
+        (verdict,) = ui.last_job["verdicts"]
+        assert "Pin it</button>" in ui.client.get("/warmload/v1/panel").json()["sections"]["wait"][1]
+        ui.service.store.clear()
+        ui.client.post("/warmload/v1/pin", json={"checkpoint": verdict["subject"], "role": verdict["role"]})
+        ui.rest()
+        assert ui.last_job["verdicts"][0]["is_remedied"]
         ui.read(path, safetensors.torch.load_file)
         assert causes(ui) == {}
 
@@ -127,6 +133,8 @@ def test_the_verdict_on_weights_that_move_at_every_image(kind, setting, tmp_path
             verdicts.append(causes(ui).get("move"))
         assert verdicts[0] is None
         assert setting in verdicts[1]
+        ui.job()  # With that setting, the web UI leaves the model in VRAM.
+        assert "move" not in causes(ui)
 
 
 @on_gpu

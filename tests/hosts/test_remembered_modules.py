@@ -166,7 +166,7 @@ def test_gguf_files_are_pinned_and_loaded_from_ram(models):
 def test_the_modules_follow_a_renamed_checkpoint(models):
     with restarted(models, a=[T5]) as manager:
         manager.pin(A)
-        wait_until(lambda: manager.host.list_version)
+        wait_until(lambda: manager._upkeep._follower.seen)
         (models / A).rename(models / "new.safetensors")
         wait_until(lambda: manager.pins.names == ("new.safetensors",))
     with restarted(models) as manager:

@@ -22,8 +22,8 @@ from warmload.loader import run, stage_job
 from warmload.loader.hashing import HashJob
 from warmload.loader.load import Load
 from warmload.loader.plan import Origin
-from warmload.manager import staging_options
-from warmload.manager.staging_options import parse_staging
+from warmload.manager import settings
+from warmload.manager.settings import parse_staging
 from warmload.store.layout import can_serve
 from warmload.store.staged import draft, folder
 from warmload.store.staged.checksums import MODULUS, word_sum
@@ -214,7 +214,7 @@ def test_nothing_more_is_read_while_the_disk_is_needed(path, fast):
 def test_only_a_model_on_another_and_slow_drive_is_staged(path, fast, monkeypatch, reason):
     monkeypatch.undo()
     monkeypatch.setattr(stage_job.drives, "storage_of", lambda path: stage_job.drives.Storage("SSD", ""))
-    monkeypatch.setattr(stage_job, "_SLOW_SPEED", 1 if reason == "fast" else 1e15)
+    monkeypatch.setattr(stage_job, "SLOW_SPEED", 1 if reason == "fast" else 1e15)
     if reason == "fast":
         monkeypatch.setattr(stage_job, "on_one_drive", lambda source, folder: False)
     assert load(path, fast).problem is None
@@ -402,7 +402,7 @@ def test_a_link_on_a_sleeping_drive_is_followed_once_the_drive_answers(tmp_path,
     def real_path(path):
         return has_woken.wait(60) and inside.parent if path == models else path
 
-    monkeypatch.setattr(staging_options, "real_path", real_path)
+    monkeypatch.setattr(settings, "real_path", real_path)
     monkeypatch.setattr(stalls, "_BRIEF_SECONDS", 0)
     assert parse_staging(inside, 5, [models])[0] == inside
     has_woken.set()

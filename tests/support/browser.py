@@ -1,4 +1,4 @@
-"""Headless Chromium, for the tests of the panel."""
+"""Headless browsers, for the tests of the panel."""
 
 import json
 import os
@@ -7,28 +7,69 @@ from contextlib import contextmanager
 
 import pytest
 
+WIDE, NARROW = {"width": 1366, "height": 768}, {"width": 400, "height": 768}
+MILLISECONDS = int(os.environ.get("WARMLOAD_TEST_MILLISECONDS", 60_000))
+
+_NO_EMULATION = dict.fromkeys(["color_scheme", "reduced_motion", "forced_colors", "contrast"], "null")  # For Firefox.
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 @contextmanager
-def open_page(url):
+def launched(kind="chromium"):
     playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
-    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        pytest.skip("Chromium is neither on PATH nor named by CHROMIUM")
+    others = {"chromium": "chromium-browser", "firefox": "firefox-esr"}
+    if (program := os.environ.get(kind.upper()) or shutil.which(kind) or shutil.which(others[kind])) is None:
+        pytest.skip(f"{kind} is neither on PATH nor named by {kind.upper()}")
     with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=chromium, args=_QUIET).new_page()
-        page.set_viewport_size({"width": 1280, "height": 860})
-        page.set_default_timeout(120_000)
-        # Gradio asks other hosts for fonts and scripts.
-        page.route(lambda address: not address.startswith(url.partition("/?")[0]), lambda route: route.abort())
-        page.goto(url)
-        yield page
+        if kind == "firefox":  # The channel is for an unpatched one.
+            yield driver.firefox.launch(executable_path=program, channel="moz-firefox")
+        else:
+            yield driver.chromium.launch(executable_path=program, args=_QUIET)
+
+
+def new_window(browser, url, size=WIDE):
+    page = browser.new_page(viewport=size, **_NO_EMULATION)
+    page.set_default_timeout(MILLISECONDS)
+    # Gradio asks other hosts for fonts and scripts.
+    page.route(lambda address: not address.startswith(url.partition("/?")[0]), lambda route: route.abort())
+    page.goto(url)
+    return page
+
+
+@contextmanager
+def open_page(url, size=WIDE):
+    with launched() as browser:
+        yield new_window(browser, url, size)
+
+
+def in_view(locator):
+    """Waits until all of it can be seen without scrolling."""
+    from playwright.sync_api import expect
+
+    expect(locator).to_be_visible(timeout=MILLISECONDS)
+    expect(locator).to_be_in_viewport(ratio=0.98, timeout=MILLISECONDS)
+    return locator
+
+
+def scrolled_to(locator):
+    locator.wait_for()
+    locator.evaluate("element => element.scrollIntoView({block: 'center'})")
+    return in_view(locator)
 
 
 def choose(page, dropdown, name):
     page.locator(f"{dropdown} input").click()
     page.locator(f"{dropdown} li[aria-label^={json.dumps(name, ensure_ascii=False)}]").first.click()
+
+
+def serious_findings(page):
+    """Those of axe-core, in our part of the page."""
+    if not os.environ.get("AXE"):
+        pytest.skip("AXE does not name axe-core's axe.min.js")
+    page.add_script_tag(path=os.environ["AXE"])
+    violations = page.evaluate("axe.run(['#warmload_panel', '#warmload_corner'])")["violations"]
+    serious = (each for each in violations if each["impact"] in ("serious", "critical"))
+    return [(each["id"], node["html"], node["failureSummary"]) for each in serious for node in each["nodes"]]
 
 
 def wait_until(page, condition):

@@ -137,7 +137,7 @@ def test_what_goes_into_a_stamp_stays_as_it_was_stored():
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no table of mounts")
 def test_which_mounts_keep_their_inodes(monkeypatch):
     types = {"/": "ext4", "/a": "nfs4", "/a/b": "xfs", "/c": "fuse.mergerfs", "/d": "exfat", "/e": "9p"}
-    monkeypatch.setattr(drives, "_mounts", lambda: [(folder, kind, "") for folder, kind in types.items()])
+    monkeypatch.setattr(drives, "mounts", lambda: [(folder, kind, "") for folder, kind in types.items()])
     assert [each for each in ("/ab", "/a", "/a/b", "/c", "/d", "/e") if drives.keeps_inodes(f"{each}/x")] == [
         "/ab",
         "/a/b",

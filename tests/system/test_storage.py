@@ -31,7 +31,7 @@ pool /workspace/pool fuse.mergerfs rw 0 0
     ],
 )
 def test_mounts_are_named_by_kind_and_never_by_server(monkeypatch, path, kind, words):
-    monkeypatch.setattr(drives, "_mounts", lambda: drives.parse_mounts(MOUNTS))
+    monkeypatch.setattr(drives, "mounts", lambda: drives.parse_mounts(MOUNTS))
     assert storage_of(Path(path)) == Storage(kind, words, sends_events=words == "a local drive")
 
 

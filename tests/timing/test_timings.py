@@ -10,7 +10,8 @@ from warmload.system.identity import FileIdentity
 from warmload.timing.history import KEPT_LOADS
 from warmload.timing.log import LoadLog
 from warmload.timing.recorder import Recorder
-from warmload.ui.sections.loads import render_history, render_latest, render_running
+from warmload.ui.sections.loads import render_history
+from warmload.ui.sections.progress import render_alerts, render_running
 
 MARKUP = "<script>.safetensors"
 
@@ -32,7 +33,7 @@ def log(tmp_path):
 def test_the_panel_shows_overlap_and_keeps_names_as_text(log):
     recorder = Recorder(MARKUP)
     recorder.advance(10**6, 4 * 10**6)
-    page = render_history(log.reports, 2), render_running(recorder), render_latest(log.reports)
+    page = render_history(log.reports, 2, log.judge), render_running(recorder), render_alerts(log.alerts)
     assert all("&lt;script&gt;" in part and "<script>" not in part for part in page)
     assert page[0].index("Read weights from disk") < page[0].index("At the same time") < page[0].index("Keep in RAM")
     assert "1 MB of 4 MB" in page[1]

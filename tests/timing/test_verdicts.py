@@ -1,8 +1,12 @@
-"""Each test produces one cause, and looks for its verdict. Delays stand for slow hardware and slow code."""
+"""Each test produces a cause, follows its verdict's remedy, and finds it gone.
+
+Delays stand for slow hardware and slow code.
+"""
 
 import hashlib
 import mmap
 import os
+import shutil
 import sys
 import threading
 import time
@@ -15,9 +19,10 @@ from support import forks
 from support.files import noise, write
 from support.host import checkpoint, start
 from support.standalone import standalone
+from support.waiting import wait_until
 
 from warmload.loader import hashing
-from warmload.system import drives, memory
+from warmload.system import drives, memory, volumes
 from warmload.timing import log, verdicts
 from warmload.timing.verdicts import verdicts_on
 from warmload.transfer import sources
@@ -47,12 +52,12 @@ def large(tmp_path_factory):
 
 @pytest.fixture
 def slow_disk(monkeypatch):
-    """One head, at 20 MB/s."""
+    """One head, at 20 MB/s. Staged copies lie elsewhere."""
     head, read_at = threading.Lock(), sources.read_at
 
     def slowly(file, path, offset, into, **options):
         with head:
-            time.sleep(len(into) / 20e6)
+            time.sleep(len(into) / 20e6 * (not path.name.startswith("warmload-")))
         read_at(file, path, offset, into, **options)
 
     monkeypatch.setattr(sources, "read_at", slowly)
@@ -65,14 +70,14 @@ def delay(monkeypatch, owner, name, seconds=1.0):
 
 def verdict(service, cause):
     report = service.log.reports[0]
-    (found,) = (each for each in verdicts_on(report, service.log.reports) if each.cause == cause)
+    (found,) = (each for each in service.log.judge(report) if each.cause == cause)
     assert found.remedy
     assert 0 < found.saving_seconds <= report.seconds
     return found
 
 
 def causes(service):
-    return [each.cause for each in verdicts_on(service.log.reports[0], service.log.reports)]
+    return [each.cause for each in service.log.judge(service.log.reports[0])]
 
 
 def test_a_slow_disk_with_its_speed(large, slow_disk, monkeypatch, capsys):
@@ -81,10 +86,44 @@ def test_a_slow_disk_with_its_speed(large, slow_disk, monkeypatch, capsys):
         host.switch(A)
         found = verdict(host.service, "disk")
         assert 0 < int(found.finding.split("which gave ")[1].removesuffix(" MB/s.")) <= 20
-        assert "set a staging folder" in found.remedy
+        assert found.actions == ("pin",)  # The only fast drive is the models' own.
         assert "NVMe" in found.remedy
         assert str(found) in capsys.readouterr().out
         assert not {"cache", "fp32", "ema", "rebuild"} & set(causes(host.service))
+        host.manager.pin(found.subject)
+        assert (verdict(host.service, "disk").is_remedied, verdict(host.service, "disk").actions) == (True, ())
+        host.switch(B)
+        host.switch(A)
+        assert "disk" not in causes(host.service)
+
+
+@pytest.mark.usefixtures("slow_drive")
+def test_a_slow_disk_without_room_for_a_pin(large, slow_disk, monkeypatch, tmp_path):
+    fast = volumes.FastVolume(tmp_path / "fast", drives.Storage(drives.SSD, "an SSD"), 30 * 10**9)
+    monkeypatch.setattr(volumes, "fast_volumes", lambda: [fast])
+    with standalone(large, budget=0) as host:
+        host.switch(A)
+        assert verdict(host.service, "disk").actions == ("stage",)
+        assert host.manager.stager.proposals() == [(str(fast.folder), "15", "an SSD with 30.00 GB free")]
+        assert list(host.manager.stager.agree(str(fast.folder), "15").files) == [large / A]
+        assert host.service.staging.wait(60)
+        assert verdict(host.service, "disk").is_remedied
+        host.switch(B)
+        host.switch(A)
+        assert (host.service.log.reports[0].source, "disk" in causes(host.service)) == ("staged", False)
+
+
+def test_an_ssd_is_not_to_be_left_for_another(large, slow_disk, monkeypatch):
+    monkeypatch.setattr(sources, "storage_of", lambda path: drives.Storage(drives.SSD, "an SSD"))
+    with standalone(large) as host:
+        host.switch(A)
+        host.manager.evict(A)
+        assert verdict(host.service, "disk").actions == ("pin", "preload")
+        host.switch(B)
+        host.manager.preload(A)
+        wait_until(lambda: not host.service.prefetcher.jobs())
+        host.switch(A)
+        assert "disk" not in causes(host.service)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no table of mounts")
@@ -92,7 +131,7 @@ def test_a_slow_disk_with_its_speed(large, slow_disk, monkeypatch, capsys):
     ("mount", "words"), [(("9p", "aname=drvfs"), "through WSL"), (("nfs4", ""), "network mount (nfs4)")]
 )
 def test_wsl_and_network_mounts_are_named(large, slow_disk, monkeypatch, mount, words):
-    monkeypatch.setattr(drives, "_mounts", lambda: [(str(large), *mount)])
+    monkeypatch.setattr(drives, "mounts", lambda: [(str(large), *mount)])
     with standalone(large) as host:
         host.switch(A)
         assert words in verdict(host.service, "disk").finding
@@ -104,6 +143,11 @@ def test_a_cache_that_is_too_small(large, slow_disk, budget, order):
         for name in order:
             host.switch(name)
         assert f"its budget is {budget // 10**6} MB, and it lacked 12 MB" in verdict(host.service, "cache").finding
+        assert verdict(host.service, "cache").actions == ("budget",)
+        host.manager.change_budget("Automatic")
+        for name in [B, A] * 2:
+            host.switch(name)
+        assert not {"cache", "disk"} & set(causes(host.service))
 
 
 def test_a_model_that_the_user_evicted_is_not_the_caches_fault(large, slow_disk):
@@ -115,8 +159,19 @@ def test_a_model_that_the_user_evicted_is_not_the_caches_fault(large, slow_disk)
         assert "cache" not in causes(host.service)
 
 
-def test_fp32_and_ema_bytes(models, slow_disk, monkeypatch):
+def test_fp32_and_ema_bytes(models, slow_disk, monkeypatch, tmp_path):
     monkeypatch.setattr(verdicts, "WORTH_SECONDS", 0.02)
+    shutil.copy(models / FULL, tmp_path)
+    with start(tmp_path, FULL) as host:
+        host.serve()
+        service, manager = host.adapter.service, host.adapter.host.manager
+        manager.listed(FULL)
+        assert verdict(service, "fp32").actions == verdict(service, "ema").actions == ("optimise",)
+        smaller = manager.optimiser.start(manager.listed(FULL))
+        wait_until(lambda: smaller in host.sd_models.checkpoint_aliases)
+        assert verdict(service, "fp32").remedy.startswith(f"Switch to {smaller}")
+        host.select(smaller)
+        assert not {"fp32", "ema"} & set(causes(service))
     with start(models, FULL) as host:
         assert "1 MB of 2 MB were read only" in verdict(host.adapter.service, "fp32").finding
         assert "2 MB of the file are EMA" in verdict(host.adapter.service, "ema").finding
@@ -134,15 +189,22 @@ def test_hashing(models, monkeypatch):
         host.draw()
         assert host.last_load.phases[-1].name == "Wait for the hash before the first infotext"
         assert "--no-hashing" in verdict(host.adapter.service, "hash").remedy
+        host.serve()
+        host.adapter.host.manager.preload(B)
+        wait_until(lambda: host.sd_models.checkpoint_aliases[B].sha256)
+        host.select(B)
+        host.draw()
+        assert "hash" not in causes(host.adapter.service)
 
 
 def test_a_rebuild_for_another_architecture(models, monkeypatch):
     with start(models, A) as host:
         delay(monkeypatch, host.network.Model, "__init__")
-        host.select(B)
-        assert "rebuild" not in causes(host.adapter.service)
         host.select(SD2)
         assert "its architecture" in verdict(host.adapter.service, "rebuild").finding
+        host.select(A)
+        host.select(B)
+        assert "rebuild" not in causes(host.adapter.service)
 
 
 @pytest.mark.parametrize("kind", ["forge", "reforge"])
@@ -161,13 +223,19 @@ def test_another_extension_by_name(models):
         host.script_callbacks.model_loaded.append(lambda model: time.sleep(1))
         host.select(B)
         assert "the callback of other" in verdict(host.adapter.service, "extensions").finding
+        host.script_callbacks.model_loaded.pop()
+        host.select(A)
+        assert "extensions" not in causes(host.adapter.service)
 
 
 def test_the_hosts_own_steps(models, monkeypatch):
     with start(models, A) as host:
-        delay(monkeypatch, host.sd_vae, "load_vae")
-        host.select(B)
+        with monkeypatch.context() as slow_vae:
+            delay(slow_vae, host.sd_vae, "load_vae")
+            host.select(B)
         assert "external VAE" in verdict(host.adapter.service, "host").finding
+        host.select(A)
+        assert "host" not in causes(host.adapter.service)
 
 
 def test_a_pickle(models, monkeypatch):
@@ -175,23 +243,44 @@ def test_a_pickle(models, monkeypatch):
         delay(monkeypatch, torch, "load")
         host.select("old.ckpt")
         assert "safetensors" in verdict(host.adapter.service, "format").remedy
+        host.serve()
+        host.adapter.host.manager.listed("old.ckpt")
+        assert verdict(host.adapter.service, "format").actions == ("pin",)
+        host.adapter.host.manager.pin("old.ckpt")
+        host.select(A)
+        host.select("old.ckpt")
+        assert "format" not in causes(host.adapter.service)
 
 
 def test_slow_copying_is_not_blamed_on_the_disk(large, monkeypatch):
-    delay(monkeypatch, Transfer, "write", 0.5)
     with standalone(large) as host:
-        host.switch(A)
+        with monkeypatch.context() as busy_processor:
+            delay(busy_processor, Transfer, "write", 0.5)
+            host.switch(A)
         assert causes(host.service)[0] == verdict(host.service, "copy").cause
+        host.switch(B)
+        assert "copy" not in causes(host.service)
 
 
 def test_swapping_by_the_systems_counters(large, monkeypatch):
-    counters = iter([(0, 0), (0, 0), (0, 0), (0, 9 * 10**8)])
-    monkeypatch.setattr(log, "measure_swapping", lambda: memory.SwapCounters(*next(counters)))
+    swapped, write_span = [], Transfer.write
+
+    def write_on_a_full_machine(*arguments):
+        if host.service.store.held_bytes > 20 * 10**6:
+            swapped[:] = [9 * 10**8]
+            time.sleep(0.5)
+        write_span(*arguments)
+
+    monkeypatch.setattr(log, "measure_swapping", lambda: memory.SwapCounters(0, swapped.pop() if swapped else 0))
+    monkeypatch.setattr(Transfer, "write", write_on_a_full_machine)
     with standalone(large) as host:
         host.switch(A)
-        delay(monkeypatch, Transfer, "write", 0.5)
         host.switch(B)
         assert "swapped 900 MB" in verdict(host.service, "swap").finding
+        assert verdict(host.service, "swap").actions == ("budget",)
+        host.manager.change_budget(str(host.service.store.held_bytes / 2e9))
+        host.switch(A)
+        assert "swap" not in causes(host.service)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not psutil.swap_memory().total, reason="needs Linux with swap")

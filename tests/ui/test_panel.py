@@ -2,12 +2,11 @@
 
 import sys
 
-import httpx
 import pytest
 import torch
-from support.browser import choose, open_page
+from support.browser import NARROW, WIDE, in_view, scrolled_to
 from support.files import noise, weights, write, write_shards
-from support.standalone import serving
+from support.tab import Window
 from support.waiting import wait_until
 
 from warmload.manager.modules import Modules
@@ -15,165 +14,131 @@ from warmload.manager.service import Service
 
 pytestmark = pytest.mark.browser
 
-DROPDOWN = "#warmload_checkpoint"
 MARKUP = "<img src=x onerror=alert(1)> \"'模型.safetensors" if sys.platform != "win32" else "a&amp;b '模型.safetensors"
-PLAIN = "plain.safetensors"
+PLAIN = "b.safetensors"
 
 
 @pytest.fixture
-def models(tmp_path):
-    (folder := tmp_path / "models").mkdir()
-    for name in (MARKUP, PLAIN):
-        write(folder / name, weights(count=1))
-    return folder
+def models(app):
+    (app.models / "a.safetensors").rename(app.models / MARKUP)
+    return app.models
 
 
-def row(page, name):
-    return page.locator("#warmload_panel tbody tr").filter(has=page.get_by_text(name, exact=True))
+def test_a_row_shows_its_modules_and_a_pin_warms_them(app, models, browser):
+    encoder = write(app.scratch / MARKUP, weights(count=1))
+    Modules(Service(), app.scratch / "state").remember(PLAIN, [encoder])
+    window = Window(browser, app.start("--state", str(app.scratch / "state")).url, WIDE)
+    line = window.row(PLAIN).locator(".warmload-module")
+    scrolled_to(line.get_by_text("Cold"))
+    in_view(line.get_by_text(MARKUP, exact=True))
+    window.press(f"Pin {PLAIN}")
+    in_view(line.get_by_text("Warm"))
+    wait_until(lambda: window.entries()[PLAIN] == "warm, pinned")
 
 
-def press(page, action, name):
-    page.get_by_label(f"{action} {name}", exact=True).click()
-
-
-def entries(page):
-    """Each entry of the dropdown with its mark."""
-    page.locator(f"{DROPDOWN} input").click()
-    page.wait_for_timeout(300)
-    found = page.locator(f"{DROPDOWN} li").evaluate_all("all => all.map(e => [e.ariaLabel, e.dataset.warmloadMark])")
-    page.locator(f"{DROPDOWN} input").blur()
-    page.locator(f"{DROPDOWN} li").first.wait_for(state="detached")
-    return dict(found)
-
-
-def wait_for_value(page, name):
-    page.wait_for_function(f"name => document.querySelector('{DROPDOWN} input').value == name", arg=name)
-
-
-def test_a_row_shows_its_modules_and_a_pin_warms_them(tmp_path, models):
-    encoder = write(tmp_path / MARKUP, weights(count=1))
-    Modules(Service(), tmp_path / "state").remember(PLAIN, [encoder])
-    with serving(tmp_path, "--models", str(models), "--state", str(tmp_path / "state")) as url, open_page(url) as page:
-        line = row(page, PLAIN).locator(".warmload-module")
-        line.get_by_text("Cold").wait_for()
-        assert line.get_by_text(MARKUP, exact=True).is_visible()
-        press(page, "Pin", PLAIN)
-        line.get_by_text("Warm").wait_for()
-        wait_until(lambda: entries(page)[PLAIN] == "warm, pinned")
-
-
-def test_the_dropdown_switches_and_the_history_shows_it(tmp_path, models):
+def test_the_dropdown_switches_and_the_history_shows_it(app, models, browser):
     (models / "page.safetensors").write_text("<html>")
-    with serving(tmp_path, "--models", str(models)) as url, open_page(url) as page:
-        page.get_by_text("No loads yet").wait_for()
-        wait_until(lambda: len(entries(page)) == 3)
-        newest = page.locator(".warmload-load").first
-        for name, outcome in [(MARKUP, "Disk"), (PLAIN, "Disk"), (MARKUP, "RAM"), ("page.safetensors", "Failed")]:
-            choose(page, DROPDOWN, name)
-            newest.get_by_text(name, exact=True).wait_for()
-            assert newest.locator(".warmload-badge").inner_text() == outcome
-        assert "is a web page" in newest.inner_text()
-        assert "1 of the last 3 loads" in page.locator("[data-section=history]").inner_text()
-        assert page.locator(".warmload-plot i").count() == 3
-        assert page.locator("#warmload_panel img").count() == 0
-        wait_for_value(page, MARKUP)
-        assert len(httpx.get(f"{url}/warmload/v1/loads", trust_env=False).json()) == 4
+    window = Window(browser, app.start().url, WIDE)
+    newest = window.page.locator(".warmload-load summary").first
+    for name, outcome in [(MARKUP, "Disk"), (PLAIN, "Disk"), (MARKUP, "RAM"), ("page.safetensors", "Failed")]:
+        window.choose(name)
+        scrolled_to(newest.get_by_text(name, exact=True))
+        assert newest.locator(".warmload-badge").inner_text() == outcome
+    window.sees("history", "1 of the last 3 loads")
+    assert window.page.locator(".warmload-plot i").count() == 3
+    assert window.page.locator(":is(#warmload_panel, #warmload_corner) img").count() == 0
+    window.shows_in_dropdown(MARKUP)
+    assert app.loaded() == [MARKUP, PLAIN, MARKUP]
 
 
-def test_switch_pin_and_evict_and_a_restart(tmp_path, models):
-    with serving(tmp_path, "--models", str(models)) as url, open_page(url) as page:
-        press(page, "Pin", MARKUP)
-        row(page, MARKUP).locator(".warmload-warm").wait_for()
-        press(page, "Switch", PLAIN)
-        row(page, PLAIN).locator(".warmload-active").wait_for()
-        wait_for_value(page, PLAIN)
-        wait_until(lambda: entries(page) == {MARKUP: "warm, pinned", PLAIN: "warm"})
-        assert page.locator(".warmload-gauge i").count() == 2
-        press(page, "Switch", MARKUP)
-        row(page, PLAIN).locator(".warmload-warm").wait_for()
-        press(page, "Evict", PLAIN)
-        row(page, PLAIN).locator(".warmload-cold").wait_for()
-        assert page.locator("#warmload_panel img").count() == 0
-    with serving(tmp_path, "--models", str(models)) as url, open_page(url) as page:
-        row(page, MARKUP).locator(".warmload-warm").wait_for()
-        assert page.locator(".warmload-load").count() == 2
-        press(page, "Unpin", MARKUP)
-        row(page, MARKUP).locator(".warmload-pinned").wait_for(state="detached")
+def test_switch_pin_and_evict_and_a_restart(app, models, browser):
+    window = Window(browser, app.start().url, WIDE)
+    window.press(f"Pin {MARKUP}")
+    window.is_told(f"{MARKUP} is pinned.", beside=window.button(f"Unpin {MARKUP}"))
+    window.sees_state(MARKUP, "Warm")
+    window.switch(PLAIN)
+    wait_until(lambda: window.entries() == {MARKUP: "warm, pinned", PLAIN: "warm"})
+    assert window.page.locator(".warmload-gauge i").count() == 2
+    window.switch(MARKUP)
+    window.press(f"Evict {PLAIN}")
+    window.sees_state(PLAIN, "Cold")
+    assert window.page.locator("#warmload_panel img").count() == 0
+    app.stop()
+    app.start()
+    window.sees_state(MARKUP, "Warm")
+    window.press(f"Unpin {MARKUP}")
+    window.row(MARKUP).locator(".warmload-pinned").wait_for(state="detached")
 
 
-def test_a_new_file_and_a_half_written_one(tmp_path, models):
+def test_a_new_file_and_a_half_written_one(app, browser):
+    models, window = app.models, Window(browser, app.start().url, WIDE)
     whole = (models / PLAIN).read_bytes()
-    with serving(tmp_path, "--models", str(models)) as url, open_page(url) as page:
-        row(page, PLAIN).wait_for()
-        (models / "xl").mkdir()
-        (models / "xl" / "new.safetensors").write_bytes(whole)
-        with (models / "half.safetensors").open("wb", buffering=0) as download:
-            download.write(whole[: len(whole) // 2])
-            row(page, "half.safetensors").get_by_text("are missing").wait_for()
-            assert row(page, "half.safetensors").locator(".warmload-incomplete").count() == 1
-            assert page.get_by_label("Switch half.safetensors").is_disabled()
-            wait_until(lambda: "xl/new.safetensors" in entries(page))
-            assert "half.safetensors" not in entries(page)
-            download.write(whole[len(whole) // 2 :])
-        wait_until(lambda: "half.safetensors" in entries(page))
-        choose(page, DROPDOWN, "half.safetensors")
-        row(page, "half.safetensors").locator(".warmload-active").wait_for()
-        (models / "xl" / "new.safetensors").unlink()
-        row(page, "xl/new.safetensors").wait_for(state="detached")
-        wait_until(lambda: "xl/new.safetensors" not in entries(page))
+    (models / "xl").mkdir()
+    (models / "xl" / "new.safetensors").write_bytes(whole)
+    with (models / "half.safetensors").open("wb", buffering=0) as download:
+        download.write(whole[: len(whole) // 2])
+        scrolled_to(window.row("half.safetensors").get_by_text("are missing"))
+        window.sees_state("half.safetensors", "Incomplete")
+        assert window.button("Switch half.safetensors").is_disabled()
+        wait_until(lambda: "xl/new.safetensors" in window.entries())
+        assert "half.safetensors" not in window.entries()
+        download.write(whole[len(whole) // 2 :])
+    window.choose("half.safetensors")
+    window.sees_state("half.safetensors", "Active")
+    (models / "xl" / "new.safetensors").unlink()
+    window.row("xl/new.safetensors").wait_for(state="detached")
+    wait_until(lambda: "xl/new.safetensors" not in window.entries())
 
 
-def test_by_keyboard_on_a_narrow_dark_page(tmp_path, models):
+def test_paging_searching_and_sorting_by_keyboard(app, browser):
     for index in range(20):
-        write(models / f"model-{index:02}.safetensors", {"w": noise(1 + index)})
-    with serving(tmp_path, "--models", str(models)) as url, open_page(f"{url}/?__theme=dark") as page:
-        page.set_viewport_size({"width": 360, "height": 700})
-        page.get_by_text("1 to 15 of 22").wait_for()
-        page.locator("#warmload_search").focus()
-        for key in ("Tab", "Tab", "Enter"):
-            page.keyboard.press(key)
-        page.get_by_text("16 to 22 of 22").wait_for()
-        page.locator("#warmload_search").focus()
-        page.keyboard.type("fp16 MODEL-1")
-        page.get_by_text("10 checkpoints", exact=True).wait_for()
-        for key in ("Tab", "Tab", "Tab", "Enter"):
-            page.keyboard.press(key)
-        page.locator("[aria-sort=ascending]", has_text="Size").wait_for()
-        page.keyboard.press("Enter")  # The focus has outlived the redraw.
-        page.locator("[aria-sort=descending]", has_text="Size").wait_for()
-        assert page.locator("tbody th").first.inner_text() == "model-19.safetensors"
-        assert page.locator(".warmload *").evaluate_all("all => all.every(e => e.getBoundingClientRect().right <= 360)")
+        write(app.models / f"model-{index:02}.safetensors", {"w": noise(1 + index)})
+    page = Window(browser, app.start().url, NARROW).page
+    page.get_by_text("1 to 15 of 22").wait_for()
+    page.locator("#warmload_search").focus()
+    for key in ("Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    scrolled_to(page.get_by_text("16 to 22 of 22"))
+    page.locator("#warmload_search").focus()
+    page.keyboard.type("fp16 MODEL-1")
+    page.get_by_text("10 checkpoints", exact=True).wait_for()
+    for key in ("Tab", "Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    in_view(page.locator("[aria-sort=ascending]", has_text="Size"))
+    page.keyboard.press("Enter")  # The focus has outlived the redraw.
+    in_view(page.locator("[aria-sort=descending]", has_text="Size"))
+    assert page.locator("tbody th").first.inner_text() == "model-19.safetensors"
 
 
-def test_the_disk_test_the_report_and_a_refusal(tmp_path, models):
-    with serving(tmp_path, "--models", str(models)) as url, open_page(url) as page:
-        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-        page.get_by_text("Test this disk").click()
-        speed = page.locator(".warmload-speed").inner_text()
-        page.get_by_text("Copy report").click()
-        page.get_by_text("The report is on the clipboard").wait_for()
-        report = page.evaluate("navigator.clipboard.readText()")
-        assert speed in report
-        assert str(models) in page.locator(".warmload-folder").inner_text()
-        assert str(tmp_path) not in report
+def test_the_disk_test_the_report_and_a_stale_row(app, browser):
+    window = Window(browser, app.start().url, WIDE)
+    page = window.page
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    window.press("Test this disk")
+    speed = page.locator(".warmload-speed").inner_text()
+    window.press("Copy report")
+    window.is_told("The report is on the clipboard", beside=window.button("Copy report"))
+    report = page.evaluate("navigator.clipboard.readText()")
+    assert speed in report
+    window.sees("folders", str(app.models))
+    assert str(app.scratch) not in report
 
-        page.route("**/v1/panel/pin", lambda route: route.continue_(post_data='{"checkpoint": "gone"}'))
-        press(page, "Pin", PLAIN)
-        page.locator("#warmload_message", has_text="There is no such checkpoint").wait_for()
+    page.route("**/v1/panel/pin", lambda route: route.continue_(post_data='{"checkpoint": "gone"}'))
+    window.press(f"Pin {PLAIN}")
+    window.is_told("There is no such checkpoint", beside=window.button(f"Pin {PLAIN}"))
 
 
-def test_optimise_and_merge_ask_first(tmp_path, models):
+def test_optimise_and_merge_ask_first(app, models, browser):
     write(models / MARKUP, weights(count=1, dtype=torch.float32))
     write_shards(models / "t5", weights(count=3, shape=(8, 8)))
-    with serving(tmp_path, "--models", str(models)) as url, open_page(url) as page:
-        press(page, "Merge", "t5/model.safetensors.index.json")
-        page.get_by_text("This merges 3 files into t5.safetensors").wait_for()
-        page.get_by_text("Not now").click()
-        press(page, "Optimise", MARKUP)
-        page.get_by_text("which saves 5 MB (50%)").wait_for()
-        assert len(list(models.iterdir())) == 3
-        page.keyboard.press("Enter")
-        row(page, MARKUP.replace(".safetensors", "-fp16.safetensors")).locator(".warmload-cold").wait_for()
-        page.get_by_text("is written, 5 MB").wait_for()
-        assert not page.get_by_text("Not now").is_visible()
-        assert (len(list(models.iterdir())), page.locator("#warmload_panel img").count()) == (4, 0)
+    window = Window(browser, app.start().url, WIDE)
+    window.press("Merge t5/model.safetensors.index.json")
+    in_view(window.dialog.get_by_text("This merges 3 files into t5.safetensors"))
+    window.press("Not now")
+    window.press(f"Optimise {MARKUP}")
+    in_view(window.dialog.get_by_text("which saves 5 MB (50%)"))
+    assert len(list(models.iterdir())) == 3
+    window.button("Write the new file").dblclick()
+    window.sees_state(MARKUP.replace(".safetensors", "-fp16.safetensors"), "Cold")
+    window.sees("conversion", "is written, 5 MB")
+    assert (len(list(models.iterdir())), window.page.locator("#warmload_panel img").count()) == (4, 0)

@@ -20,11 +20,12 @@ from warmload.ui.routes import PREFIX, add_routes
 
 A, B, C = "a.safetensors", "xl/b.safetensors", "c.safetensors"
 SIZE = 1200 * 2048 * 2
-BODY = {"checkpoint": C, "folder": 0, "cancel": True}
+BODY = {"checkpoint": C, "folder": 0, "cancel": True, "budget": "1", "remove": True}
 ACTIONS = ("preload", "pin", "unpin", "evict")
-FOR_PANEL = ("choice", "test-disk", "offer", "convert", "cancel-conversion")
-ROUTES = [("GET", path) for path in ("loads", "models", "panel", "panel/report")]
+FOR_PANEL = ("switch", "dismiss", "test-disk", "offer", "convert", "cancel-conversion", "budget", "unstage")
+ROUTES = [("GET", path) for path in ("loads", "jobs", "models", "panel", "panel/report", "panel/staging")]
 ROUTES += [("POST", path) for path in (*ACTIONS, *(f"panel/{each}" for each in (*ACTIONS, *FOR_PANEL)))]
+STAGING_ROUTES = ("panel/staging-preview", "panel/stage")
 
 
 @pytest.fixture
@@ -112,7 +113,7 @@ def test_a_pin_gives_way_when_ram_is_short_and_comes_back(models, monkeypatch):
         api.host.service.store.chosen_budget_bytes = SIZE // 2
         api.host.service.store.refresh_budget()
         assert api.column("state")[A] == "cold"
-        assert "The pinned models need 5 MB" in api.client.get("panel").text
+        assert "The pinned models need 5 MB" in api.host.manager.notices()[0]
         api.host.service.store.chosen_budget_bytes = SIZE
         api.wait_for(A, "warm")
 
@@ -142,7 +143,7 @@ def test_a_bad_file_is_listed_with_its_problem_and_refused(api, models):
     (models / "cut.safetensors").write_bytes((models / A).read_bytes()[:-9])
     write(models / "lora.safetensors", {"lora_unet_a.lora_up.weight": noise(2)})
     for name, cause in [("cut.safetensors", "Incomplete"), ("lora.safetensors", "is a LoRA")]:
-        for action in ("preload", "pin", "panel/choice"):
+        for action in ("preload", "pin", "panel/switch"):
             assert (answer := api.post(action, name)).status_code == 409
             assert cause in answer.json()["detail"] == api.column("problem")[name]
 
@@ -192,7 +193,9 @@ def test_a_name_that_is_not_unicode_can_be_pinned(api, models):
 
 
 def statuses(client, **login):
-    return {client.request(method, path, json=BODY, **login).status_code for method, path in ROUTES}
+    answers = [client.request(method, path, json=BODY, **login) for method, path in ROUTES]
+    answers += [client.post(path, json={"folder": "", "limit": ""}, **login) for path in STAGING_ROUTES]
+    return {answer.status_code for answer in answers}
 
 
 def test_every_route_needs_the_api_login(models):
@@ -253,6 +256,28 @@ def test_a_staged_model_has_that_state_and_is_preloaded_as_it_was_staged(models,
         api.wait_for(C, "warm")
         host.switch(C)
         assert (host.service.log.reports[0].source, C in reads) == ("ram", False)
+
+
+@pytest.mark.parametrize(
+    ("folder", "limit", "cause"),
+    [
+        ("fast", "1", "whole path"),
+        ("{tmp}/models/xl/fast", "1", "inside a models folder"),
+        ("{tmp}/outside.safetensors/fast", "1", "outside.safetensors is a file"),
+        ("{tmp}/fast", "1", "on the same drive"),
+        ("{tmp}/fast", "lots", "is not a number"),
+        ("{tmp}/fast", "0", "above zero"),
+        ("{tmp}/fa\0st", "1", "control character"),
+    ],
+)
+def test_an_unusable_staging_choice_is_refused_and_changes_nothing(api, tmp_path, folder, limit, cause):
+    before = api.host.settings()
+    for route in STAGING_ROUTES:
+        assert (
+            cause
+            in api.client.post(route, json={"folder": folder.format(tmp=tmp_path), "limit": limit}).json()["detail"]
+        )
+    assert (api.host.settings(), api.host.service.staging, (tmp_path / "fast").exists()) == (before, None, False)
 
 
 def test_optimise_shows_the_saving_and_then_writes_a_new_file(models):

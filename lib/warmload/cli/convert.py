@@ -4,11 +4,11 @@ import argparse
 import json
 import sys
 import time
-from pathlib import Path
 
 from tqdm import tqdm
 
 from ..common.console import printable
+from ..common.typed import existing_or_parsed
 from ..common.units import format_bytes, format_seconds
 from ..convert.output import require_room_for
 from ..convert.plan import plan_conversion
@@ -22,7 +22,9 @@ from .options import MODEL_HELP, CommandError, add_dtype_argument
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=f"{MODEL_HELP}, or a folder of per-rank slices")
-    parser.add_argument("output", type=Path, metavar="OUTPUT", help="a .safetensors file that does not exist yet")
+    parser.add_argument(
+        "output", type=existing_or_parsed, metavar="OUTPUT", help="a .safetensors file that does not exist yet"
+    )
     add_dtype_argument(parser)
     parser.add_argument("--drop-ema", action="store_true", help="leave out the EMA weights, which no image uses")
     parser.add_argument("--ranks", type=int, metavar="N", help="for per-rank slices: how many processes saved them")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..common.state import STATE_FOLDER
+from ..common.typed import existing_or_parsed
 from ..common.units import format_bytes
 from ..formats.foreign import is_safetensors
 from ..manager.catalog.facts import KnownFacts
@@ -27,8 +28,10 @@ _MODELS = "models/Stable-diffusion"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--models", type=Path, metavar="DIR", help="default: the surrounding web UI's")
-    parser.add_argument("--state", type=Path, metavar="DIR", help=f"the {STATE_FOLDER} folder, for recent loads")
+    parser.add_argument("--models", type=existing_or_parsed, metavar="DIR", help="default: the surrounding web UI's")
+    parser.add_argument(
+        "--state", type=existing_or_parsed, metavar="DIR", help=f"the {STATE_FOLDER} folder, for recent loads"
+    )
     add_device_argument(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
 

@@ -55,7 +55,7 @@ def usable_device(name: str | None) -> torch.device:
             )
         return default_device()
     try:
-        return torch.zeros(1, device=name).device
+        return torch.zeros(1, device=name.strip().lower()).device
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each for some missing backend.
         raise CommandError(f"The device {name} cannot be used: {str(error).splitlines()[0]}") from error
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from ..common.console import logger
 from ..common.state import STATE_FOLDER
+from ..common.typed import existing_or_parsed
 from ..manager.catalog.samples import write_samples
-from ..manager.staging_options import DEFAULT_LIMIT_GB, parse_staging
+from ..manager.settings import DEFAULT_LIMIT_GB, RAM_BUDGET, STAGING_FOLDER, STAGING_LIMIT, parse_staging
 from ..store.budget import AUTOMATIC, parse_budget
 from .options import (
     CommandError,
@@ -25,21 +26,28 @@ _LOOPBACK = "127.0.0.1"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--models", type=Path, metavar="DIR", help="default: small generated samples")
+    parser.add_argument("--models", type=existing_or_parsed, metavar="DIR", help="default: small generated samples")
     parser.add_argument("--port", type=int, default=7865, metavar="N", help="default: 7865; 0 takes a free one")
-    parser.add_argument("--state", type=Path, metavar="DIR", help="for pins and history (default: in your profile)")
-    parser.add_argument("--budget", default=AUTOMATIC, metavar="GB", help="RAM for warm models (default: %(default)s)")
+    parser.add_argument(
+        "--state",
+        type=existing_or_parsed,
+        metavar="DIR",
+        help="for pins, history and settings (default: in your profile)",
+    )
+    parser.add_argument("--budget", metavar="GB", help=f"RAM for warm models (default: as in the page, or {AUTOMATIC})")
     parser.add_argument("--staging", metavar="DIR", help="a fast folder for copies of models on slow drives")
-    parser.add_argument("--staging-limit", default=DEFAULT_LIMIT_GB, metavar="GB", help="default: %(default)s")
+    parser.add_argument("--staging-limit", metavar="GB", help=f"default: as in the page, or {DEFAULT_LIMIT_GB}")
     add_device_argument(parser)
     add_dtype_argument(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     folder, state = models_folder(options.models), options.state
+    given = {RAM_BUDGET: options.budget, STAGING_FOLDER: options.staging, STAGING_LIMIT: options.staging_limit}
+    settings = {key: value for key, value in given.items() if value is not None}
     try:
-        budget = parse_budget(options.budget)
-        staging = parse_staging(options.staging, options.staging_limit, [folder.absolute()] if folder else [])
+        parse_budget(options.budget or AUTOMATIC)
+        parse_staging(options.staging, options.staging_limit or DEFAULT_LIMIT_GB, [folder.absolute()] if folder else [])
     except ValueError as error:
         raise CommandError(str(error)) from error
     device = usable_device(options.device)
@@ -58,9 +66,7 @@ def run(options: argparse.Namespace) -> None:
         from ..hosts.standalone.host import StandaloneHost  # Gradio takes seconds to import.
         from ..hosts.standalone.web import make_app, serve
 
-        host = StandaloneHost(folder, device, options.dtype, state or state_folder_for(folder))
-        host.service.store.chosen_budget_bytes = budget
-        host.service.stage_in(*staging)
+        host = StandaloneHost(folder, device, options.dtype, state or state_folder_for(folder), settings)
         host.manager.start()
         stack.callback(host.manager.stop)
         app = make_app(host, has_samples=options.models is None)

@@ -1,15 +1,19 @@
 """The package's logger, and the handler that prints its records on the console."""
 
 import logging
+import re
 import sys
 
 logger = logging.getLogger("warmload")
 hub_logger = logger.getChild("hub")
 
+# With those that reorder a line, and the halves of a name that is not Unicode.
+_CONTROL_CODES = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 def printable(text: str) -> str:
     """The text without line breaks and control codes, which file names and metadata may hold."""
-    return "".join(character if character.isprintable() else " " for character in text)
+    return _CONTROL_CODES.sub(" ", text)
 
 
 class ConsoleHandler(logging.Handler):

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .console import printable
+
 _WINDOWS_MEMORY_ERRORS = (8, 14, 1450, 1453, 1455, 1816)
 # torch and safetensors raise plain errors for these.
 _MEMORY_WORDS = (
@@ -32,7 +34,8 @@ class ReadStoppedError(Exception):
 
 def quoted(name: object) -> str:
     """A name from a file in quotes, cut short if it is long."""
-    text = repr(name[: _QUOTED_CHARACTERS + 1] if isinstance(name, str | list) else name)
+    start = name[: _QUOTED_CHARACTERS + 1] if isinstance(name, str | list) else name
+    text = f"'{start}'" if isinstance(start, str) and printable(start) == start else repr(start)
     return text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}..."
 
 

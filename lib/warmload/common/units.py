@@ -1,19 +1,8 @@
 """Sizes and durations, as constants and as text."""
 
-import math
-
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
-
-
-def parse_gigabytes(text: str) -> int | None:
-    """Bytes from what a user types, such as "12" or "1,5 GB"."""
-    try:
-        nbytes = float(text.strip().lower().removesuffix("gb").replace(",", ".")) * 1e9
-    except ValueError:
-        return None
-    return int(nbytes) if 0 <= nbytes < math.inf else None
 
 
 def format_bytes(count: float) -> str:

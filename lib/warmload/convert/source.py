@@ -17,6 +17,7 @@ from ..formats.header import Header, StoredTensor
 from ..formats.index import RANK_FILE, is_index, is_one_of_several_shards
 from ..formats.shards import find_model, header_of, headers_of_shards, joined
 from ..formats.weight_file import refuse_gguf
+from ..system.clutter import is_clutter
 from ..system.identity import SHARD_STRIDE, FileIdentity, PathLike
 from .ranks import ONE_SAVE, absent_file, why_incomplete
 
@@ -90,7 +91,7 @@ def _possible_slices(path: Path) -> list[FileIdentity]:
     if not os.path.isdir(folder):
         return []
     with explaining_os_errors(folder):
-        names = sorted(os.listdir(folder))
+        names = sorted(name for name in os.listdir(folder) if not is_clutter(name))
     if not is_rank_file and any(map(is_index, names)):
         return []
     chosen = list(filter(RANK_FILE.fullmatch, names)) or list(filter(is_safetensors, names))

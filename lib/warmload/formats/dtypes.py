@@ -32,6 +32,7 @@ FORMAT_DTYPES = {
 }
 
 _SHORT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+_OTHER_NAMES = {"f16": "fp16", "half": "fp16", "f32": "fp32", "float": "fp32", "f64": "fp64", "double": "fp64"}
 
 
 def is_castable(dtype: torch.dtype) -> bool:
@@ -44,11 +45,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def parse_dtype(precision: torch.dtype | str) -> torch.dtype:
-    """A floating-point dtype from itself or from either spelling, such as `float16` or `fp16`."""
+    """A floating-point dtype from itself or from a usual spelling, such as `float16`, `FP16` or `half`."""
     if isinstance(precision, torch.dtype) and precision.is_floating_point:
         return precision
+    typed = str(precision).strip().lower().removeprefix("torch.")
     for dtype, short_name in _SHORT_NAMES.items():
-        if precision in (short_name, str(dtype).removeprefix("torch.")):
+        if _OTHER_NAMES.get(typed, typed) in (short_name, str(dtype).removeprefix("torch.")):
             return dtype
     raise ValueError(f"{precision} is not a floating-point precision. Use fp16, bf16 or fp32.")
 

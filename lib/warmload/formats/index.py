@@ -5,6 +5,7 @@ import re
 from functools import lru_cache
 from pathlib import PureWindowsPath
 
+from ..common.console import printable
 from ..common.errors import CheckpointError, explaining_os_errors, quoted
 from ..system.identity import FileIdentity
 from ..system.stalls import unless_stalled
@@ -79,7 +80,7 @@ def _inside_folder(index_name: str, shard: str) -> str:
     # Windows' rules are the stricter on every system.
     parts = PureWindowsPath(shard).parts if len(shard) <= _LONGEST_PATH else ()
     is_outside = shard.startswith(("/", "\\")) or any(":" in part or not part.strip(". ") for part in parts)
-    if is_outside or not parts or not shard.isprintable():
+    if is_outside or not parts or printable(shard) != shard:
         raise CheckpointError(
             f"{index_name} names a file outside its folder, {quoted(shard)}, so it is refused. "
             "Get the model from a source that you trust."

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePath
 
 from ..common.errors import CheckpointError, IncompleteError, explaining_os_errors, quoted
-from ..system.identity import SHARD_STRIDE, FileIdentity, PathLike
+from ..system.clutter import is_clutter
+from ..system.identity import SHARD_STRIDE, FileIdentity, PathLike, verified_usual_path
 from ..system.stalls import unless_stalled
 from .foreign import is_safetensors
 from .header import Header, StoredTensor
@@ -29,7 +30,7 @@ def find_model(path: PathLike) -> FileIdentity:
     if unless_stalled(path, lambda: os.path.isdir(path)):
         with explaining_os_errors(path):
             path /= choose_model(path.name, os.listdir(path))
-    file = FileIdentity.of(path)
+    file = FileIdentity.of(path := verified_usual_path(path))
     if not is_index(path.name):
         return file
     names = shards_in(file)
@@ -43,6 +44,7 @@ def find_model(path: PathLike) -> FileIdentity:
 
 def choose_model(folder_name: str, file_names: Collection[str]) -> str:
     """The file that stands for a folder. Saving a model anew leaves its other form behind, so neither is preferred."""
+    file_names = [name for name in file_names if not is_clutter(name)]
     indexes = [name for name in file_names if is_index(name)]
     files = [name for name in file_names if is_safetensors(name)]
     shards = list(filter(is_one_of_several_shards, files))

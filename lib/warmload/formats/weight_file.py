@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import PurePath
 
 from ..common.errors import CheckpointError, IncompleteError, cut_short, explaining_os_errors
+from ..common.typed import parse_path
 from ..system.identity import FileIdentity
 from ..system.stalls import unless_stalled
 from .contents import Contents, identify, used_names
@@ -68,7 +69,7 @@ def format_for(path: str | PurePath) -> Format:
 
 def refuse_gguf(path: str | PathLike[str]) -> None:
     """For what hands out or casts values. It goes by the name, so that nothing is downloaded in vain."""
-    if is_gguf(name := PurePath(path).name):
+    if is_gguf(name := parse_path(path).name):
         raise CheckpointError(
             f"{name} is a GGUF file, whose blocks Warmload does not unpack into values. "
             "Load it in Forge or Neo, or use the model's safetensors version."

@@ -22,7 +22,6 @@ class HostSpec:
     memory_manager: str | None = None  # The module with which a fork moves weights to the GPU.
     extensions: tuple[str, ...] = (".safetensors", ".ckpt")  # Of the files that it lists as checkpoints.
     dropdown: str = "#setting_sd_model_checkpoint"
-    dropdown_acts_on_change: bool = True  # Otherwise it acts only on a user's input.
     dropdown_is_sorted: bool = False  # Although the web UI's own list is in no order.
     pairs_vaes_by_name: bool = True
     keeps_loras_across_switches: bool = True
@@ -137,7 +136,6 @@ NEO = HostSpec(
     patcher_module=FORGE.patcher_module,
     memory_manager=FORGE.memory_manager,
     extensions=FORGE.extensions,
-    dropdown_acts_on_change=False,
     dropdown_is_sorted=True,
     keeps_loras_across_switches=False,
     pairs_vaes_by_name=False,

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote
 
+from ..common.console import printable
 from ..common.errors import CheckpointError
 from ..system.identity import PathLike
 
@@ -40,6 +41,6 @@ def parse_hub_name(path: PathLike) -> HubName | None:
 
 def is_plain(relative: str) -> bool:
     """Whether it stays below whichever folder it is joined to."""
-    return relative.isprintable() and all(
+    return printable(relative) == relative and all(
         part.strip(". ") and not set(part) & {":", "\\"} for part in relative.split("/")
     )

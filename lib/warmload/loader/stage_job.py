@@ -1,7 +1,6 @@
 """Writing one copy beside the load that reads its bytes, without ever holding that load up."""
 
 import io
-import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -15,6 +14,7 @@ from ..formats.header import StoredTensor
 from ..store.staged.draft import Draft, Parcel
 from ..store.staged.folder import BeingWrittenError, StagingFolder
 from ..system import drives
+from ..system.volumes import nearest_existing
 from ..timing.activity import Activity
 from ..transfer.buffers import borrow_buffer, return_buffer
 from ..transfer.sources import FileSource, TensorSource
@@ -24,9 +24,10 @@ from .fed_job import FedJob
 from .hashing import HashJob
 from .scheduler import DiskScheduler, Priority
 
+SLOW_SPEED = 600e6  # Anything up to a SATA SSD.
+
 _BACKLOG_PARCELS = 32
 _PARCELS_TO_JUDGE_BY = 12
-_SLOW_SPEED = 600e6  # Anything up to a SATA SSD.
 
 
 class StageJob(FedJob):
@@ -40,10 +41,13 @@ class StageJob(FedJob):
         folder: StagingFolder,
         draft: Draft,
         hash_job: HashJob | None,
-        reading: Activity,
+        reading: Activity | None,
         on_end: Callable[["StageJob", Exception | None], None],
     ) -> None:
-        """Without the load's own `hash_job`, it brings one. `reading` has timed the original, if it is in RAM."""
+        """Without the load's own `hash_job`, it brings one.
+
+        `reading` has timed the original, if it is in RAM. Without it, the original is known to be slow.
+        """
         super().__init__(scheduler, Priority.STAGE, draft.source.path)
         self.file = draft.source
         self.folder = folder
@@ -114,7 +118,7 @@ class StageJob(FedJob):
         path = self.file.files[0].path
         storage = drives.storage_of(path)
         is_slow = storage.kind == drives.HARD_DISK or not storage.sends_events
-        if not is_slow and self._reading.bytes >= self._reading.seconds * _SLOW_SPEED:
+        if not is_slow and self._reading and self._reading.bytes >= self._reading.seconds * SLOW_SPEED:
             return False
         return not on_one_drive(path, self.folder.path)
 
@@ -182,5 +186,4 @@ class StageJob(FedJob):
 
 def on_one_drive(source: Path, folder: Path) -> bool:
     """A copy would then gain little, and writing it would halve a hard disk's pace."""
-    existing = next((path for path in (folder, *folder.parents) if os.path.exists(path)), folder)
-    return source.stat().st_dev == existing.stat().st_dev
+    return source.stat().st_dev == nearest_existing(folder).stat().st_dev

@@ -2,23 +2,28 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ..common.errors import CheckpointError
+from ..common.typed import existing_or_parsed
 from ..common.units import format_bytes
 from ..formats.header import read_header
 from ..formats.weight_file import WeightFile
-from ..store.layout import Dtypes
+from ..store.layout import Dtypes, as_stored
 from ..store.staged.copy import FORMAT_VERSION, Copy, Original, read_copy, version_of
 from ..store.staged.draft import Draft
 from ..store.staged.folder import Kept, NotStagedError, StagingFolder
 from ..store.staged.migration import migrated
 from ..system.identity import FileIdentity, PathLike
-from ..system.stalls import is_drive_error
+from ..system.links import usual_path
+from ..system.stalls import if_responsive, is_drive_error
 from ..timing.activity import Activity
 from .hashing import HashJob
 from .scheduler import DiskScheduler
 from .stage_job import StageJob
+
+_SECONDS_TO_STOP = 5
 
 
 class Staging:
@@ -32,13 +37,13 @@ class Staging:
     ) -> None:
         if limit_bytes < 0:
             raise ValueError(f"The staging limit cannot be negative, but is {limit_bytes} bytes.")
-        self.folder = StagingFolder(Path(folder).expanduser().absolute(), int(limit_bytes), host_name)
+        self.folder = StagingFolder(existing_or_parsed(folder).absolute(), int(limit_bytes), host_name)
         self.scheduler = scheduler or DiskScheduler()
         self.problem: str | None = None
         self.held_bytes = 0  # These two are as of the last `refresh`.
         self.versions: dict[Path, tuple[int, int]] = {}  # Of each source that has a copy.
         self._trimmed_to: int | None = None
-        self._sources: dict[Kept, Original | None] = {}
+        self._sources: dict[Kept, Original | None] | None = None
 
     @property
     def being_written(self) -> list[Path]:
@@ -63,21 +68,37 @@ class Staging:
             self._trimmed_to = self.folder.limit_bytes
             with suppress(OSError, NotImplementedError):  # A folder that we may only read is still of use.
                 self.folder.trim()
+        self._look()
+
+    def _look(self) -> dict[Kept, Original | None]:
         try:
             copies = self.folder.copies()
         except OSError:
             copies = []
-        known = self._sources
+        known = self._sources or {}
         self._sources = sources = {copy: known[copy] if copy in known else _source_of(copy) for copy in copies}
         self.versions = {
-            source.path: (source.size, source.modified_ns)
+            usual_path(source.path): (source.size, source.modified_ns)
             for copy, source in sources.items()
             if source is not None and copy.path == self.folder.path_for(source.path)
         }
         self.held_bytes = sum(copy.size for copy in copies)
+        return sources
 
     def find(self, source: FileIdentity) -> Copy | None:
-        """A stale or damaged copy is removed."""
+        """Also one that was made under another path to the file. A stale or damaged copy is removed."""
+        if (copy := self._find_for(source)) is not None:
+            return copy
+        originals = self._sources if self._sources is not None else if_responsive(self._look) or {}
+        for original in filter(None, originals.values()):
+            if original.path != source.path and (original.size, original.modified_ns) == source.version:
+                with suppress(CheckpointError):
+                    other = if_responsive(partial(FileIdentity.of, original.path))
+                    if other is not None and other.is_link_to(source):
+                        return self._find_for(other)
+        return None
+
+    def _find_for(self, source: FileIdentity) -> Copy | None:
         path = self.folder.path_for(source.path)
         try:
             file = FileIdentity.of(path)
@@ -118,7 +139,9 @@ class Staging:
         self.problem = f"The staged copy of {source.path.name} was damaged or unreadable, so the original was used."
         return self.problem
 
-    def begin(self, file: WeightFile, dtypes: Dtypes, hash_job: HashJob | None, reading: Activity) -> StageJob | None:
+    def begin(
+        self, file: WeightFile, dtypes: Dtypes, hash_job: HashJob | None, reading: Activity | None
+    ) -> StageJob | None:
         """A job for the load to feed, unless one is under way."""
         draft = Draft(file.identity, file.header, dtypes)
         with self.scheduler.changing():
@@ -127,6 +150,20 @@ class Staging:
             job = StageJob(self.scheduler, self.folder, draft, hash_job, reading, self._on_end)
             self.scheduler.start(job)
             return job
+
+    def stage_now(self, file: WeightFile) -> None:
+        """In the background, without waiting for a load."""
+        if (job := self.begin(file, as_stored(file.header, file.used_names), None, None)) is not None:
+            job.finish()
+
+    def remove_all(self) -> int:
+        """Returns the bytes of the copies that could not be removed."""
+        self.cancel()
+        self.wait(_SECONDS_TO_STOP)
+        with suppress(OSError, NotImplementedError):
+            self.folder.empty()
+        self._look()
+        return self.held_bytes
 
     def _jobs(self) -> list[StageJob]:
         return [job for job in self.scheduler.jobs(StageJob) if job.folder is self.folder]

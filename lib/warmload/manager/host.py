@@ -9,14 +9,17 @@ from ..convert.companions import vae_beside
 from ..formats.header import Header
 from ..loader.hashing import HashJob
 from ..system.identity import FileIdentity
+from ..timing.job_verdicts import Advice
 from .catalog.catalog import Model
-from .roles import AddOn
+from .roles import CHECKPOINT, TITLES, AddOn
 
 
 class Host(ABC):
     """A program that has a list of checkpoints and runs one of them."""
 
-    list_version = 0  # Goes up when `follow` has changed the dropdown's entries.
+    advice = Advice()
+    dropdown_id: int | None = None  # Gradio's, once the page is made.
+    loads_on_selection = True  # Otherwise at Generate.
     keeps_loras_across_switches = True
     loads_shards = False  # A web UI knows a checkpoint by one file's name and hash.
 
@@ -31,6 +34,9 @@ class Host(ABC):
         """Where it looks for add-ons."""
         return ()
 
+    def all_folders(self) -> list[Path]:
+        return [*self.folders(), *(folder for role in TITLES if role != CHECKPOINT for folder in self.folders_of(role))]
+
     @abstractmethod
     def accepts(self, file_name: str) -> bool:
         """Whether it lists such a file as a checkpoint."""
@@ -41,6 +47,29 @@ class Host(ABC):
     @abstractmethod
     def choices(self) -> list[str]:
         """The entries of its dropdown."""
+
+    @abstractmethod
+    def chosen(self) -> str | None:
+        """The entry that its dropdown should show, or "" for none. None while a job may have borrowed another."""
+
+    @abstractmethod
+    def select(self, name: str) -> None:
+        """As its dropdown would, and also if that shows the name already. It returns when the host has done so."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, str]:
+        """Those of `settings.DEFAULTS`."""
+
+    @abstractmethod
+    def change_settings(self, values: Mapping[str, str]) -> None:
+        """Applies and saves them, or raises RefusedError and leaves the old ones."""
+
+    def why_frozen(self, key: str) -> str | None:
+        """Why its own Settings page could not change that one, if so."""
+        return None
+
+    def note_rename(self, earlier: FileIdentity, file: FileIdentity) -> None:  # noqa: B027
+        """The same content has another path."""
 
     def selected_path(self) -> Path | None:
         """It differs from the active one where nothing is loaded until Generate."""

@@ -8,7 +8,10 @@ from typing import Any
 
 from ..common.errors import CheckpointError
 from ..common.state import StateFile
+from ..common.units import format_bytes
 from ..formats.damage import KNOWN_DAMAGE
+from ..store.budget import parse_budget
+from ..system.links import usual_path
 from ..system.speed import DiskSpeed, measure_disk
 from ..timing.history import History
 from ..transfer.devices import known_upload_methods
@@ -16,6 +19,7 @@ from .add_ons.demand import Demand
 from .add_ons.library import Library
 from .add_ons.reader import AddOnReader
 from .add_ons.usage import Usage
+from .advisor import Advisor
 from .catalog.catalog import Catalog, Model
 from .catalog.folder import largest_file
 from .errors import RefusedError, UnknownNameError
@@ -28,7 +32,11 @@ from .pins import Pins
 from .residency import Residency
 from .roles import CHECKPOINT, TITLES
 from .rows import NEEDS_ONE_FILE, Row, rows_of
+from .running import Running, running_at
 from .service import Service
+from .settings import RAM_BUDGET, SELECTION
+from .stager import Stager
+from .switcher import Switcher
 from .upkeep import Upkeep
 from .warming import Warming
 
@@ -60,6 +68,9 @@ class Manager:
         guessing = Guessing(service, host, self.catalog, self.outlook, self._warming, self.demand)
         self._upkeep = Upkeep(service, host, self.catalog, self._warming, guessing, self.libraries.values(), self.usage)
         self.optimiser = Optimiser(service, host)
+        self.switcher = Switcher(host.select, service.log)
+        self.stager = Stager(service, host, self.catalog, self.modules, self.usage)
+        self.advisor = Advisor(service, host, self.catalog, self._warming, self.stager, self.libraries)
         self.read_for_job = self._warming.read_for_job
         self.read_selection = self._warming.read_selection
         self.remember_modules = self._warming.remember
@@ -67,6 +78,7 @@ class Manager:
         self._one_disk_test = threading.Lock()
         service.log.keep_in(self._history)
         self._damage_file = KNOWN_DAMAGE.keep_in(state_folder)
+        service.log.judge = self.advisor.on_load
         service.on_load = self.outlook.note_load
         service.scheduler.host_may_read = host.may_be_reading
 
@@ -88,7 +100,13 @@ class Manager:
     def rows(self, models: Iterable[Model] | None = None) -> list[Row]:
         models = list(self.catalog.models.values() if models is None else models)
         self.modules.look_again((model.name for model in models), _SECONDS_BETWEEN_LOOKS)
-        return rows_of(models, self.service, self.host, self._warming)
+        return rows_of(models, self.service, self.host, self._warming, self.running())
+
+    def running(self) -> Running | None:
+        if (path := self.host.active_path()) is None:
+            return None
+        loaded = next((file for file in reversed(self.service.loaded.values()) if usual_path(file.path) == path), None)
+        return running_at(path, loaded, self.catalog)
 
     def warm_names(self) -> list[str]:
         """Of the models whose every file is in RAM."""
@@ -115,6 +133,37 @@ class Manager:
         staging = self.service.staging
         return notices + self._warming.notices() + ([staging.problem] if staging and staging.problem else [])
 
+    def fate_of(self, name: str) -> str:
+        """A sentence if the file that was last loaded under that name is no longer there as it was."""
+        loaded = reversed(self.service.loaded.values())
+        file = next((file for file in loaded if self.catalog.links.name_of(usual_path(file.path)) == name), None)
+        if file is not None:
+            return running_at(usual_path(file.path), file, self.catalog).remark
+        is_gone = self.catalog.is_scanned and self.catalog.usual_name(name) not in self.catalog.models
+        return "It is no longer listed." * is_gone
+
+    def switch(self, name: str) -> str:
+        """Returns at once, with what will happen."""
+        if reason := self.host.why_frozen(SELECTION):
+            raise RefusedError(reason)
+        name = (model := self.usable(name)).name
+        if self.host.choice_for(model) is None:
+            raise RefusedError(f"The web UI does not list {name} yet. It will when the running job has ended.")
+        must_wait = self.service.is_loading() or self.host.is_working() or self.switcher.current not in (None, name)
+        is_under_way, displaced = self.switcher.current == name, self.switcher.request(name)
+        if not self.host.loads_on_selection:
+            return f"{name} is selected. It loads at the next Generate."
+        instead = f", in place of {displaced}" if displaced else ""
+        return f"{name} {'loads next' if must_wait and not is_under_way else 'is being loaded'}{instead}."
+
+    def change_budget(self, typed: str) -> str:
+        try:
+            parse_budget(typed)
+        except ValueError as error:
+            raise RefusedError(str(error)) from None
+        self.host.change_settings({RAM_BUDGET: typed.strip()})
+        return f"The budget is now {format_bytes(self.service.store.budget_bytes)}. {self.service.store.budget_reason}"
+
     def preload(self, name: str) -> Model:
         model = self.usable(name)
         with self._one_action_at_a_time:
@@ -131,14 +180,14 @@ class Manager:
         """It stays warm for as long as any other would."""
         model = self.catalog.models.get(name) if name in self.pins.names else self.listed(name)
         with self._one_action_at_a_time:
-            self._warming.change_pins(remove=[name])
+            self._warming.change_pins(remove=[model.name if model else name])
         return model
 
     def evict(self, name: str) -> Model:
         """The active model stays loaded: only its copy in the cache goes. So do modules that no other needs."""
         model = self.listed(name)
         with self._one_action_at_a_time:
-            if name in self.pins.names:
+            if model.name in self.pins.names:
                 raise RefusedError(f"{name} is pinned. Unpin it first.")
             self._warming.evict(model)
         return model
@@ -168,5 +217,7 @@ class Manager:
 
     def listed(self, name: str) -> Model:
         if (model := self.catalog.find(name)) is None:
-            raise UnknownNameError("There is no such checkpoint. Give a name from the list of models, not a path.")
+            raise UnknownNameError(
+                "There is no such checkpoint. It may have gone. Give a name from the list, not a path."
+            )
         return model

@@ -19,6 +19,7 @@ from ..convert.source import open_source
 from ..formats.shards import merged_stem
 from ..formats.weight_file import format_for
 from ..loader.scheduler import DiskScheduler, Job, Priority
+from ..system import drives
 from ..timing.log import explain
 from ..timing.recorder import Recorder
 from .catalog.catalog import Model
@@ -27,6 +28,7 @@ from .host import Host
 from .service import Service
 
 MERGE, OPTIMISE = "merge", "optimise"
+READ_ONLY = "Its folder is read-only, so no new file can be written beside it."
 
 _WORTH_SHARE = 0.01
 
@@ -114,18 +116,22 @@ class Optimiser:
                 )
                 if plan.size > source.file.size * (1 - _WORTH_SHARE):
                     raise RefusedError(f"{model.name} would hardly get smaller.")
+            if not drives.can_write_in(output.parent):
+                raise RefusedError(READ_ONLY)
             require_room_for(output, plan.size)
         except CheckpointError as error:
             raise RefusedError(str(error)) from error
         return Offer(plan, output, " ".join([_describe(plan, output), *plan.notes]))
 
-    def start(self, model: Model) -> None:
+    def start(self, model: Model) -> str:
+        """Returns the new file's name."""
         self._require_idle()
         job = ConvertJob(self._scheduler, self.offer(model), self._host.namesake_vae)
         with self._scheduler.changing():
             self._require_idle()
             self._scheduler.start(job)
             self._job = job
+        return job.recorder.checkpoint
 
     def cancel(self) -> None:
         if self._job is not None:

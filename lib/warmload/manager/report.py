@@ -63,7 +63,7 @@ def report_of(manager: Manager) -> str:
         sentences = f"{folder.models} models, {folder.method}.", *dict.fromkeys(folder.problems.values())
         facts[f"Folder {number}"] = " ".join([*sentences, str(speed or f"It is on {folder.storage or 'no drive'}.")])
     jobs = [job for job in service.jobs.reports if job.is_notable or job is service.jobs.reports[0]]
-    return markdown(facts, service.log.reports, manager.notices(), jobs)
+    return markdown(facts, service.log.reports, manager.notices(), list(map(manager.advisor.on_job, jobs)))
 
 
 def markdown(

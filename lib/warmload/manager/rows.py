@@ -10,12 +10,14 @@ from .host import Host
 from .modules import Module
 from .optimiser import conversion_for
 from .residency import FileState, Residency
+from .running import Fate, Running
 from .service import Service
 from .warming import Warming
 
 COLD, STAGED, WARM, ACTIVE = "cold", "staged", "warm", "active"
 READING, QUEUED, STAGING = "reading", "queued", "staging"
 NEEDS_ONE_FILE = "This web UI needs a checkpoint in one file. Merge the shards to use it."
+_REPLACED = "The loaded model is from an earlier file of this name. Switch loads this one."
 
 
 @dataclass
@@ -62,8 +64,12 @@ class Row:
     page_cache_is_measured: bool = True  # Otherwise that is an estimate.
 
 
-def rows_of(models: Iterable[Model], service: Service, host: Host, warming: Warming) -> list[Row]:
-    prefetcher, active, selected = service.prefetcher, host.active_path(), host.selected_path()
+def rows_of(
+    models: Iterable[Model], service: Service, host: Host, warming: Warming, running: Running | None
+) -> list[Row]:
+    prefetcher, selected = service.prefetcher, host.selected_path()
+    active = running.model.path if running and running.model else None
+    replaced = running.name if running and running.fate is Fate.REPLACED else None
     pins, residency, users = warming.pins.names, Residency(service, warming.modules), warming.users_of_modules()
     jobs = {job.name: READING if job.has_turn else QUEUED for job in reversed(prefetcher.jobs())}
     staging = service.staging
@@ -117,10 +123,12 @@ def rows_of(models: Iterable[Model], service: Service, host: Host, warming: Warm
             background=jobs.get(model.name, STAGING if model.path in being_staged else None),
             last_load_at=load.started_at if load else None,
             last_load_seconds=load.seconds if load and not load.error else None,
-            warning=error or _caveat(model, pinned_files=files if model.name in pins else []),
+            warning=error
+            or _REPLACED * (model.name == replaced)
+            or _caveat(model, pinned_files=files if model.name in pins else []),
             staged=staged,
             shards=len(found.shards),
-            conversion=conversion_for(model),
+            conversion=conversion_for(model) if found.shards or found.is_in_writable_folder else None,
             modules=list(map(module_row, modules, files[1:])),
             total_size=found.size + sum(module.file.size for module in modules),
             evictable_bytes=sum(file.ram_bytes for file in in_ram if file.path not in shared),

@@ -35,6 +35,7 @@ class Service:
         self.staging: Staging | None = None
         self.usual_dtypes: Dtypes = {}  # Of the last model, in a host whose precision does not follow the file's.
         self.held_files: frozenset[FileIdentity] = frozenset()  # Modules that the next switch keeps, and need not read.
+        self.loaded: dict[Path, FileIdentity] = {}  # Each checkpoint as it was when last loaded, the latest last.
         self.on_load: Callable[[str, Sequence[Path]], None] = lambda name, paths: None  # Without paths at its end.
 
     @property
@@ -48,12 +49,16 @@ class Service:
     def open(
         self, file: FileIdentity, recorder: Recorder, unpacker: Unpacker | None = None, known: WeightFile | None = None
     ) -> Load:
+        recorder.checkpoint_file = recorder.checkpoint_file or file
         return Load(file, recorder, self.store, unpacker, self.staging, format_for(file.path), self.afterwards, known)
 
     def note_files(self, name: str, paths: Sequence[Path]) -> None:
         """Those of the load under way. A module that the running model holds will not be read, and gets no shelter."""
         self.store.loading = frozenset(paths) - {file.path for file in self.held_files}
         self.on_load(name, paths)
+
+    def note_loaded(self, file: FileIdentity) -> None:
+        self.loaded = {path: other for path, other in self.loaded.items() if path != file.path} | {file.path: file}
 
     def stage_in(self, folder: Path | None, limit_bytes: int = 0, host_name: str = "") -> None:
         """None ends staging. The copies stay where they are."""
@@ -77,6 +82,8 @@ class Service:
                 self.note_files(name, paths)
                 with self.prefetcher.handing_over(paths, recorder):
                     yield recorder
+                if recorder.checkpoint_file is not None:
+                    self.note_loaded(recorder.checkpoint_file)
             self.jobs.note_file(
                 FileRead(PurePath(name).name, CHECKPOINT, recorder.source, recorder.elapsed, recorder.bytes_read)
             )

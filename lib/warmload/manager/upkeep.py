@@ -3,17 +3,14 @@
 import threading
 import time
 from collections.abc import Collection
-from contextlib import suppress
 from functools import partial
 
 from ..common.console import logger
-from ..common.errors import CheckpointError
-from ..formats.shards import find_model
-from ..system.stalls import if_responsive
 from ..timing.log import explain
 from .add_ons.library import Library
 from .add_ons.usage import Usage
-from .catalog.catalog import Catalog, Model
+from .catalog.catalog import Catalog
+from .following import Follower
 from .guessing import Guessing
 from .host import Host
 from .pressure import watch_memory
@@ -45,6 +42,7 @@ class Upkeep:
         self._catalog = catalog
         self._warming = warming
         self._guessing = guessing
+        self._follower = Follower(service, host, catalog, warming.pins)
         self._stopped = threading.Event()
         self._threads: list[threading.Thread] = []
 
@@ -73,14 +71,19 @@ class Upkeep:
         self._usage.save()
 
     def _run(self, stopped: threading.Event) -> None:
-        seen: dict[str, Model] = {}
         modules_seen = None
         followed, pins_due_at, staging_due_at = None, 0.0, 0.0
         while not stopped.wait(_TICK_SECONDS):
             try:
-                if (models := self._catalog.models) is not seen:
-                    has_news = self._notice_changes(seen, models)
-                    seen, pins_due_at = models, 0.0 if has_news else pins_due_at
+                seen, renamed = self._follower.seen, self._follower.step()
+                if (models := self._follower.seen) is not seen:
+                    for old_name, name in renamed.items():
+                        self._warming.modules.rename(old_name, name)
+                    self._warming.apply_pins()
+                    if any(seen.get(name) != models.get(name) for name in self._warming.pins.names):
+                        pins_due_at = 0.0
+                for library in self._libraries:
+                    library.follow()
                 now = models, self._host.active_path(), self._host.selected_path()
                 if now != followed and self._service.store.is_enabled and self._host.follow(models):
                     followed = now
@@ -109,41 +112,3 @@ class Upkeep:
             self._usage.save()
         if (staging := self._service.staging) is not None:
             staging.refresh()
-
-    def _notice_changes(self, before: dict[str, Model], after: dict[str, Model]) -> bool:
-        """Frees what is outdated, and lets pins and modules follow a renamed file. True if a pinned one has changed."""
-        gone = [model for name, model in before.items() if name not in after or after[name].found != model.found]
-        renamed = {model.found.version: model.name for model in gone if model.name not in after}
-        for name in after.keys() - before.keys():
-            if (old_name := renamed.get(after[name].found.version)) is not None:
-                self._warming.modules.rename(old_name, name)
-                if old_name in self._warming.pins.names:
-                    self._warming.change_pins(add=[name], remove=[old_name])
-        current = {model.path: model.found.version for model in after.values()}
-        for holding in self._service.store.holdings():
-            path, version = holding.file.path, holding.file.version
-            if any(model.path == path for model in gone) and current.get(path) != version:
-                self._service.store.evict(path)
-        for model in gone:
-            self._service.prefetcher.failures.pop(model.path, None)
-            if (now := after.get(model.name)) is not None and _looks_alike(now, model):
-                self._drop_other_versions(now)
-        self._warming.apply_pins()
-        return any(before.get(name) != after.get(name) for name in self._warming.pins.names)
-
-    def _drop_other_versions(self, model: Model) -> None:
-        """The table knows what is warm or staged by size and date alone."""
-        cache, staging = self._service.store, self._service.staging
-        is_held = any(holding.file.path == model.path for holding in cache.holdings())
-        if not (is_held or (staging is not None and model.path in staging.versions)):
-            return
-        with suppress(CheckpointError):
-            if (file := if_responsive(lambda: find_model(model.path))) is not None:
-                cache.drop_other_versions(file)
-                if staging is not None:
-                    staging.find(file)  # It removes a stale copy.
-
-
-def _looks_alike(now: Model, before: Model) -> bool:
-    """Whether it may be another file, although it has the same size and date."""
-    return now.found.version == before.found.version and now.found.mark != before.found.mark

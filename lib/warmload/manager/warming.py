@@ -108,6 +108,22 @@ class Warming:
     def pinned_bytes(self, *further: FileState) -> int:
         return used_bytes([*self._all_pinned(), *further])
 
+    def why_no_room(self, model: Model) -> str | None:
+        """What it needs, if that does not fit beside the pins. It asks no drive."""
+        store, residency = self._service.store, self._residency()
+        own = _not_held(residency.files_of(model))
+        pinned = _not_held([file for other in self._pinned() for file in residency.files_of(other)])
+        pinned += [file for files in self._pinned_add_ons.values() for file in files]
+        needed, total, budget = used_bytes(own), used_bytes(own + pinned), store.budget_bytes
+        if total <= budget:
+            return None
+        with_modules = " with its modules" if len(own) > 1 else ""
+        others = f", of which other pins take {format_bytes(total - needed)}" if total > needed else ""
+        return (
+            f"{format_bytes(needed)}{with_modules}, and the budget is {format_bytes(budget)}{others}. "
+            f"{store.budget_reason}"
+        )
+
     def notices(self) -> list[str]:
         pinned_bytes = self.pinned_bytes()
         budget = self._service.store.budget_bytes
@@ -178,18 +194,8 @@ class Warming:
         if not (self._service.is_loading() or self._host.is_working()):
             store.refresh_budget()
         self.modules.look_again([model.name, *self.pins.names])
-        residency = self._residency()
-        own = _not_held(residency.files_of(model))
-        pinned = _not_held([file for other in self._pinned() for file in residency.files_of(other)])
-        pinned += [file for files in self._pinned_add_ons.values() for file in files]
-        needed, total, budget = used_bytes(own), used_bytes(own + pinned), store.budget_bytes
-        if total > budget:
-            with_modules = " with its modules" if len(own) > 1 else ""
-            others = f", of which other pins take {format_bytes(total - needed)}" if total > needed else ""
-            raise RefusedError(
-                f"{model.name} cannot be {done}: it needs {format_bytes(needed)}{with_modules}, and the budget is "
-                f"{format_bytes(budget)}{others}. {store.budget_reason}"
-            )
+        if (need := self.why_no_room(model)) is not None:
+            raise RefusedError(f"{model.name} cannot be {done}: it needs {need}")
 
     # In a job's thread
 

@@ -1,6 +1,8 @@
 """How much RAM the cache may hold."""
 
-from ..common.units import GIB, MIB, format_bytes, parse_gigabytes
+from ..common.errors import quoted
+from ..common.typed import parse_gigabytes
+from ..common.units import GIB, MIB, format_bytes
 from ..system.memory import SystemMemory
 
 AUTOMATIC = "Automatic"
@@ -51,6 +53,6 @@ def parse_budget(setting: object) -> int | None:
     text = str(setting).strip().lower()
     if text in ("", "auto", AUTOMATIC.lower()):
         return None
-    if (nbytes := parse_gigabytes(text)) is None:
-        raise ValueError(f"The RAM budget {setting!r} is neither {AUTOMATIC} nor a number of gigabytes, such as 12.")
+    if (nbytes := parse_gigabytes(text, subject := f"The RAM budget {quoted(setting)}")) is None:
+        raise ValueError(f"{subject} is neither {AUTOMATIC} nor a number of gigabytes, such as 12.")
     return nbytes

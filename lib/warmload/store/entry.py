@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..formats.contents import TEXT_ENCODER, part_of
 from ..formats.weight_file import WeightFile
+from ..system.identity import FileIdentity
 from ..transfer.page_locks import is_page_locked
 from ..transfer.sources import RAM_DEPTH
 from ..transfer.spans import SPAN_BYTES, Span, plan_spans
@@ -30,7 +31,6 @@ class Entry:
 
     def __init__(self, file: WeightFile, wanted: Dtypes) -> None:
         self.file = file
-        self.identity = file.identity
         self.layout = layout = layout_for(file.header, wanted)  # The tensors that it has room for.
         self.nbytes = self.whole_bytes = sum(tensor.nbytes for tensor in layout.values())
         self.is_encoder_only = _are_of_encoder(layout) and not _are_of_encoder(file.header.tensors)
@@ -44,6 +44,10 @@ class Entry:
         self._whole_layout = layout
         self._due: dict[str, int] = {}  # The bytes of each tensor that this filling is to bring.
         self._arrived: list[tuple[str, int]] = []  # Readers only append, so they need no lock.
+
+    @property
+    def identity(self) -> FileIdentity:
+        return self.file.identity
 
     @property
     def is_whole(self) -> bool:

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -154,9 +154,22 @@ class RamStore:
 
     def find(self, identity: FileIdentity) -> WeightFile | None:
         """A file that is in RAM, with its header. Older versions of it are dropped."""
+        for file in (holding.file for holding in self.holdings()):
+            if file.path != identity.path and file.is_link_to(identity):
+                self.move(file.path, identity)
         self.drop_other_versions(identity)
         with self._lock:
             return next((entry.file for entry in self._usable(identity)), None)
+
+    def move(self, path: Path, file: FileIdentity) -> FileIdentity | None:
+        """What it has from `path` now stands for `file`, if that has the same content. Returns what it stood for."""
+        earlier = None
+        with self._lock:
+            for entry in [e for e in self._entries if e.identity.path == path and not (e.users or e.is_filling)]:
+                if entry.identity.is_same_content(file):
+                    earlier, entry.file = entry.identity, replace(entry.file, identity=file)
+                    self._supersede(entry)
+        return earlier
 
     def drop_other_versions(self, file: FileIdentity) -> None:
         with self._lock:

@@ -76,6 +76,15 @@ def keeps_inodes(real: str) -> bool:
     return file_system not in _TYPES_WITHOUT_INODES and _by_file_system(file_system, options) is None
 
 
+def can_write_in(folder: Path) -> bool:
+    """It writes nothing."""
+    if sys.platform == "win32":
+        from .windows import may_add_file
+
+        return may_add_file(str(folder))
+    return os.access(folder, os.W_OK)
+
+
 def _short_form(real: str) -> str:
     """Of a share's path on Windows."""
     return real.replace("\\\\?\\UNC\\", "\\\\", 1)
@@ -84,7 +93,7 @@ def _short_form(real: str) -> str:
 def _mount_of(real: str) -> tuple[str, str]:
     """The type and options of the innermost mount around a path. Of two on one folder, the later counts."""
     innermost, found = "", ("", "")
-    for folder, file_system, options in _mounts():
+    for folder, file_system, options in mounts():
         if f"{real}/".startswith(f"{folder.rstrip('/')}/") and len(folder) >= len(innermost):
             innermost, found = folder, (file_system, options)
     return found
@@ -108,7 +117,7 @@ def _local(seeks: bool | None) -> Storage:
     return Storage(HARD_DISK, "a hard disk") if seeks else Storage(SSD, "an SSD")
 
 
-def _mounts() -> list[tuple[str, str, str]]:
+def mounts() -> list[tuple[str, str, str]]:
     """Each one's folder, type and options."""
     with suppress(OSError):
         if sys.platform != "linux":

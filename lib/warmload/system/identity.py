@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ..common.errors import CheckpointError, changed_while_reading, explaining_os_errors
 from .drives import keeps_inodes, real_path
+from .links import usual_path
 from .stalls import unless_stalled
 
 _SAMPLES = 4
@@ -155,11 +156,30 @@ class FileIdentity:
         has_same_marks = self.marks._replace(changed_ns=0) == other.marks._replace(changed_ns=0)
         return self.version == other.version and has_same_marks
 
+    def is_same_content(self, other: "FileIdentity") -> bool:
+        """Like `is_same_file`, also after a rename or through a link that leaves its format as it is."""
+        mine, theirs = (file.marks._replace(target="", changed_ns=0) for file in (self, other))
+        has_same_suffix = self.path.suffix.lower() == other.path.suffix.lower()
+        return self.version == other.version and mine == theirs and has_same_suffix
+
+    def is_link_to(self, other: "FileIdentity") -> bool:
+        """Whether both paths lead to one version of one file."""
+        mine, theirs = ((file.marks.target or str(file.path), file.marks.changed_ns) for file in (self, other))
+        return mine == theirs and self.is_same_content(other)
+
     def require_unchanged(self) -> None:
         """After a read. It lets a chmod pass, and so an overwrite in place that keeps both size and date."""
         for file in self.files:
             if not file.is_same_file(FileIdentity.of(file.path)):
                 raise changed_while_reading(file.path)
+
+
+def verified_usual_path(path: PathLike) -> Path:
+    """The path under which the file is listed. A link may have been pointed elsewhere since."""
+    own = Path(path).absolute()
+    if (usual := usual_path(own)) != own and unless_stalled(own, lambda: real_path(usual) == real_path(own)):
+        return usual
+    return own
 
 
 def stamp_of(*values: int | str) -> str:

@@ -12,6 +12,9 @@ _SHARE_READ_WRITE = 0x3
 _SHARE_READ_WRITE_DELETE = 0x7
 _OPEN_EXISTING = 3
 _READ_ATTRIBUTES = 0x80
+_ADD_FILE = 0x2
+_OPEN_A_FOLDER = 0x02000000
+_REFUSALS = (5, 19)  # Access is denied, and the medium is write-protected.
 _FILE_BASIC_INFO = 0
 _TICKS_BEFORE_1970 = 116_444_736_000_000_000  # Of 100 ns, since 1601.
 _QUERY_PROPERTY = 0x2D1400
@@ -52,6 +55,17 @@ def change_time_ns(path: str) -> int:
     finally:
         _kernel.CloseHandle(handle)
     return max(0, int(answer[3]) - _TICKS_BEFORE_1970) * 100 if ok else 0
+
+
+def may_add_file(folder: str) -> bool:
+    """`os.access` says yes for every folder."""
+    opened = _kernel.CreateFileW(
+        folder, _ADD_FILE, _SHARE_READ_WRITE_DELETE, None, _OPEN_EXISTING, _OPEN_A_FOLDER, None
+    )
+    if (handle := wintypes.HANDLE(opened)).value == wintypes.HANDLE(-1).value:
+        return ctypes.get_last_error() not in _REFUSALS
+    _kernel.CloseHandle(handle)
+    return True
 
 
 def _mount_point_of(path: str) -> str:

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 
 from ..common.console import logger
 from .timeline import LOAD, FileRead, JobReport, Timeline
@@ -18,6 +19,7 @@ class JobLog:
         self.reports: tuple[JobReport, ...] = ()  # Newest first.
         self.running: Timeline | None = None
         self.thread: int | None = None
+        self.paths: dict[tuple[str, str], Path] = {}  # Of slow add-ons, by role and listed name. No report has one.
 
     def span(self, name: str, kind: str) -> AbstractContextManager[None]:
         """A web UI may hand a load to another thread, and wait for it."""

@@ -13,10 +13,11 @@ from ..system.memory import measure_swapping
 from .history import History, merged
 from .recorder import Progress, Recorder
 from .report import LoadReport
-from .verdicts import verdicts_on
+from .verdicts import Verdict, verdicts_on
 
 _LONG_LOAD_SECONDS = 2
 _DETAIL_CHARACTERS = 120
+_MOST_ALERTS = 3
 
 
 def explain(error: BaseException) -> str:
@@ -35,6 +36,8 @@ class LoadLog:
 
     def __init__(self) -> None:
         self.reports: tuple[LoadReport, ...] = ()  # Newest first.
+        self.alerts: tuple[LoadReport, ...] = ()  # The failures of this run that nobody has dismissed.
+        self.judge: Callable[[LoadReport], list[Verdict]] = lambda report: verdicts_on(report, self.reports)
         self.running: Recorder | None = None
         self.history: History | None = None
         self._lock = threading.Lock()
@@ -64,11 +67,17 @@ class LoadLog:
     def add(self, report: LoadReport) -> None:
         with self._lock:
             self._put(report)
-        verdicts = verdicts_on(report, self.reports) if report.seconds >= _LONG_LOAD_SECONDS else []
+            others = [alert for alert in self.alerts if alert.checkpoint != report.checkpoint]
+            self.alerts = (*others, *[report] * bool(report.error))[-_MOST_ALERTS:]
+        verdicts = self.judge(report) if report.seconds >= _LONG_LOAD_SECONDS else []
         line = report.summary()
         if verdicts and verdicts[0].remedy:
             line += f" {verdicts[0]}"
         logger.log(logging.ERROR if report.error else logging.INFO, line)
+
+    def dismiss(self, checkpoint: str) -> None:
+        with self._lock:
+            self.alerts = tuple(alert for alert in self.alerts if alert.checkpoint != checkpoint)
 
     def amend(self, started_at: float, change: Callable[[LoadReport], LoadReport]) -> None:
         with self._lock:

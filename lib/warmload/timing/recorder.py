@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..common.units import format_bytes, format_seconds, format_speed
 from ..formats.dtypes import describe_precision
+from ..system.identity import FileIdentity
 from .activity import Activity
 from .report import OWN, Evidence, LoadReport, Phase
 
@@ -37,6 +38,7 @@ class Recorder:
     def __init__(self, checkpoint: str, before_each_read: Callable[[], None] = lambda: None) -> None:
         """A read in the background waits in `before_each_read`, or is stopped by what that raises."""
         self.checkpoint = checkpoint
+        self.checkpoint_file: FileIdentity | None = None  # The first that it has opened.
         self.before_each_read = before_each_read
         self.reading: Callable[[], AbstractContextManager[object]] = nullcontext  # Around a load's use of a drive.
         self.waiting = Activity("Wait")

@@ -36,6 +36,7 @@ class FileRead:
     bytes_read: int  # Also those that were read while the job did something else.
     storage: str = ""  # In words, if it is slower than an NVMe drive.
     read_seconds: float = 0.0  # For which that storage was busy.
+    listed_as: str = ""  # An add-on's name in the list of its role.
 
     def joined(self, later: "FileRead") -> "FileRead":
         """A host may open a file twice, as for its hash and for its tensors."""

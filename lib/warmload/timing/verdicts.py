@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from ..common.units import MIB, format_bytes, format_seconds, format_speed
 from ..system import drives
+from . import remedies
+from .remedies import NO_MEANS, Means, Remedy
 from .report import BUILD, COPY, EXTENSION, HASH, HOST, ORIGINS, READ, LoadReport
 
 WORTH_SECONDS = 0.2
@@ -17,11 +19,6 @@ NVME_SPEED = 2.5e9
 _RAM_SPEED = 5e9
 _SWAP_SPEED = 300e6
 
-_MOVES = {
-    drives.WSL: "Move the models to the file system of the side that runs the web UI",
-    drives.NETWORK: "Copy the models that you use most to a local NVMe drive",
-}
-
 
 @dataclass(frozen=True)
 class Verdict:
@@ -31,25 +28,35 @@ class Verdict:
     finding: str
     remedy: str = ""
     saving_seconds: float = 0.0  # An estimate. Those of one load overlap, so they do not add up.
+    actions: tuple[str, ...] = ()  # The buttons that carry the remedy out.
+    is_remedied: bool = False  # `remedy` then says how.
+    subject: str = ""  # The file's name in the list of its role.
+    role: str = "checkpoint"
+
+    @classmethod
+    def of(cls, cause: str, finding: str, remedy: Remedy, saving_seconds: float) -> "Verdict":
+        return cls(cause, finding, remedy.text, saving_seconds, remedy.actions, remedy.is_in_force)
 
     @property
     def advice(self) -> str:
-        return f"{self.remedy} That would save about {format_seconds(self.saving_seconds)}." if self.remedy else ""
+        if not self.remedy or self.is_remedied:
+            return self.remedy
+        return f"{self.remedy} That would save about {format_seconds(self.saving_seconds)}."
 
     def __str__(self) -> str:
         return f"{self.finding} {self.advice}".strip()
 
 
-def verdicts_on(report: LoadReport, history: Sequence[LoadReport] = ()) -> list[Verdict]:
+def verdicts_on(report: LoadReport, history: Sequence[LoadReport] = (), means: Means = NO_MEANS) -> list[Verdict]:
     """The largest cost first. `history` tells what the same machine has done at other times."""
     if report.error:
         return []
     others = [other for other in history if other is not report and not other.error]
     found = [
-        *_reading(report),
+        *_reading(report, means),
         *_copying(report),
-        *_swapping(report, others),
-        *_surplus(report),
+        *_swapping(report, others, means),
+        *_surplus(report, means),
         *_rebuilding(report),
         *_hashing(report),
         *_extensions(report),
@@ -58,7 +65,7 @@ def verdicts_on(report: LoadReport, history: Sequence[LoadReport] = ()) -> list[
     floor = max(WORTH_SECONDS, _WORTH_SHARE * report.seconds)
     worthy = sorted((verdict for verdict in found if verdict.saving_seconds >= floor), key=lambda v: -v.saving_seconds)
     # The cache's verdict refines the disk's, so it follows that one.
-    cache = [verdict for verdict in _cache(report) if verdict.saving_seconds >= floor]
+    cache = [verdict for verdict in _cache(report, means) if verdict.saving_seconds >= floor]
     return [*worthy[:1], *cache, *worthy[1:]] or [_nothing(report)]
 
 
@@ -78,7 +85,7 @@ def _wait_for_disk(report: LoadReport) -> tuple[float, int]:
     return sum((phase.parts or [phase])[0].seconds for phase in phases), report.bytes_of(READ)
 
 
-def _reading(report: LoadReport) -> Iterator[Verdict]:
+def _reading(report: LoadReport, means: Means) -> Iterator[Verdict]:
     evidence = report.evidence
     seconds, nbytes = _wait_for_disk(report)
     if evidence.read_bytes:
@@ -86,26 +93,17 @@ def _reading(report: LoadReport) -> Iterator[Verdict]:
         what = "staged copy" if report.source == "staged" else "file"
         finding = f"The disk took {_share(seconds, report)}: the {what} is on {evidence.storage}, which gave {speed}."
         if seconds > 2 * nbytes / NVME_SPEED and evidence.storage_kind != drives.SSD:
-            yield Verdict("disk", finding, _slow_disk_remedy(report), seconds - nbytes / NVME_SPEED)
+            remedy = remedies.for_slow_drive(means, evidence.storage_kind, came_from_copy=report.source == "staged")
+            yield Verdict.of("disk", finding, remedy, seconds - nbytes / NVME_SPEED)
         else:
-            remedy = "Pin the model or preload it, so that it comes from RAM."
-            yield Verdict("disk", finding, remedy, seconds - nbytes / _RAM_SPEED)
+            yield Verdict.of("disk", finding, remedies.for_fast_drive(means), seconds - nbytes / _RAM_SPEED)
     elif seconds := report.seconds_of(READ):
-        yield Verdict(
+        yield Verdict.of(
             "format",
             f"The web UI's own reader took {_share(seconds, report)}, reading and unpacking a .ckpt at {report.speed}.",
-            "Use the model's safetensors version, on an NVMe drive, or pin this one.",
+            remedies.for_pickle(means),
             seconds - nbytes / NVME_SPEED,
         )
-
-
-def _slow_disk_remedy(report: LoadReport) -> str:
-    if report.source == "staged":
-        return "Choose a staging folder on an NVMe drive, or pin the model."
-    move = _MOVES.get(report.evidence.storage_kind, "Move the models that you use most to an NVMe drive")
-    if report.evidence.staging_is_on:
-        return f"Later loads use its staged copy, if the staging folder has room. Otherwise: {move}, or pin them."
-    return f"{move}, or pin them. Or set a staging folder on a fast drive in Settings, and Warmload copies them there."
 
 
 def _copying(report: LoadReport) -> Iterator[Verdict]:
@@ -123,19 +121,19 @@ def _copying(report: LoadReport) -> Iterator[Verdict]:
         )
 
 
-def _cache(report: LoadReport) -> Iterator[Verdict]:
+def _cache(report: LoadReport, means: Means) -> Iterator[Verdict]:
     evidence = report.evidence
     if evidence.lacking_bytes:
-        yield Verdict(
+        yield Verdict.of(
             "cache",
             f"The RAM cache is too small to keep this model with the others that you use: its budget is "
             f"{format_bytes(evidence.budget_bytes)}, and it lacked {format_bytes(evidence.lacking_bytes)}.",
-            "Close other programs, unpin a model, raise the budget in Settings, or add RAM.",
+            remedies.for_small_cache(means, evidence.budget_bytes + evidence.lacking_bytes),
             report.seconds_of(READ) - report.bytes_of(READ) / _RAM_SPEED,
         )
 
 
-def _swapping(report: LoadReport, others: Sequence[LoadReport]) -> Iterator[Verdict]:
+def _swapping(report: LoadReport, others: Sequence[LoadReport], means: Means) -> Iterator[Verdict]:
     swapped = report.evidence.swapped_bytes
     if swapped < _NOTABLE_SWAP_BYTES:
         return
@@ -146,32 +144,32 @@ def _swapping(report: LoadReport, others: Sequence[LoadReport]) -> Iterator[Verd
         and other.evidence.swapped_bytes < _NOTABLE_SWAP_BYTES
     ]
     saving = report.seconds - statistics.median(calm) if calm else min(swapped / _SWAP_SPEED, report.seconds / 2)
-    yield Verdict(
+    yield Verdict.of(
         "swap",
         f"RAM ran short: the system swapped {format_bytes(swapped)} during this load.",
-        "Close other programs, or lower the RAM budget in Settings.",
+        remedies.for_swapping(means),
         saving,
     )
 
 
-def _surplus(report: LoadReport) -> Iterator[Verdict]:
+def _surplus(report: LoadReport, means: Means) -> Iterator[Verdict]:
     evidence = report.evidence
     if not evidence.read_bytes:
         return
     if evidence.surplus_bytes:
-        yield Verdict(
+        yield Verdict.of(
             "fp32",
             f"The file holds more precision than the model uses: {format_bytes(evidence.surplus_bytes)} of "
             f"{format_bytes(evidence.read_bytes)} were read only to be rounded away.",
-            "Use the model's fp16 version, which Optimise in the table writes.",
+            remedies.for_surplus(means, "fp16"),
             _wait_for_disk(report)[0] * evidence.surplus_bytes / evidence.read_bytes,
         )
     if evidence.ema_bytes:
-        yield Verdict(
+        yield Verdict.of(
             "ema",
             f"{format_bytes(evidence.ema_bytes)} of the file are EMA weights, which no image uses. The switch skips "
             "them, but they are read once for the hash, which the first infotext waits for.",
-            "Use pruned versions of models, which Optimise in the table writes.",
+            remedies.for_surplus(means, "pruned"),
             evidence.read_seconds * evidence.ema_bytes / evidence.read_bytes,
         )
 
@@ -216,7 +214,7 @@ def _host(report: LoadReport) -> Iterator[Verdict]:
     slowest, seconds = max(phases, key=lambda phase: phase.seconds), report.seconds_of(*own_kinds)
     finding = f"The web UI's own steps took {_share(seconds, report)}. The slowest: {slowest.name}."
     if slowest.kind == BUILD:
-        remedy = "Leave the web UI running: only its first load has to build the model."
+        remedy = "Leave it running: only its first load has to build the model."
         yield Verdict("host", finding, remedy, report.seconds_of(BUILD))
     elif seconds > report.seconds_of(COPY):
         yield Verdict("host", finding, _host_remedy(slowest.name), slowest.seconds)

@@ -13,36 +13,37 @@ from gradio.context import Context
 from ..manager.host import Host
 from .login import PAGE_KEY
 
-_HERE = Path(__file__).parent
-IS_GRADIO_3 = gr.__version__.startswith("3.")
+_ASSETS = Path(__file__).parent / "assets"
+_SCRIPTS = ("server.js", "drawing.js", "message.js", "dropdown.js", "dialogs.js", "actions.js", "panel.js")
+_IS_GRADIO_3 = gr.__version__.startswith("3.")
 
 
-def add_panel(dropdown_selector: str, *, host_selects: bool = False) -> None:
-    """Call it inside a `gr.Blocks`. With `host_selects`, Switch goes through the host's own `selectCheckpoint`."""
+def add_panel(dropdown_selector: str) -> None:
+    """Call it inside a `gr.Blocks`."""
     gr.HTML(f"<style>{_asset('panel.css')}</style>{_asset('panel.html')}", elem_id="warmload_panel")
-    config = json.dumps({"dropdown": dropdown_selector, "hostSelects": host_selects, "pageKey": PAGE_KEY})
+    config = json.dumps({"dropdown": dropdown_selector, "pageKey": f"warmload-key-{PAGE_KEY}"})
     assert Context.root_block is not None
-    script = f"() => {{\n{_asset('dropdown.js')}\n{_asset('panel.js')}\nstartWarmloadPanel({config});\n}}"
-    Context.root_block.load(None, **_script(script))
+    scripts = "\n".join(map(_asset, _SCRIPTS))
+    Context.root_block.load(None, **_script(f"() => {{\n{scripts}\nstartPanel({config});\n}}"))
 
 
 def follow_in_dropdown(dropdown: gr.Dropdown, host: Host) -> None:
-    """Adds the hidden button by which the page updates a dropdown's entries, and perhaps chooses one."""
+    """Adds the hidden button by which the page gives a dropdown the server's entries and selection."""
 
-    def update(choice: str | None) -> Any:
-        choices = host.choices()
-        return gr.update(choices=choices, value=choice) if choice in choices else gr.update(choices=choices)
+    def update() -> Any:
+        if (chosen := host.chosen()) is None:
+            return gr.update(choices=host.choices())
+        return gr.update(choices=host.choices(), value=chosen or None)
 
-    choice = gr.Textbox(visible=False)
-    choice.do_not_save_to_config = True  # type: ignore[attr-defined]
-    take_choice = "() => { const choice = window.warmloadChoice ?? ''; window.warmloadChoice = ''; return [choice]; }"
-    button = gr.Button("Update the list", elem_id="warmload_relist")
-    button.click(update, [choice], [dropdown], queue=False, show_progress="hidden", **_script(take_choice))
+    host.dropdown_id = dropdown._id
+    button = gr.Button("Update the list", elem_id="warmload_relist", elem_classes=[f"warmload-for-{dropdown._id}"])
+    updated = button.click(update, None, [dropdown], queue=False, show_progress="hidden")
+    updated.then(None, **_script("() => { document.dispatchEvent(new Event('warmload-relisted')); }"))
 
 
 def _script(source: str) -> dict[str, Any]:
-    return {"_js" if IS_GRADIO_3 else "js": source}
+    return {"_js" if _IS_GRADIO_3 else "js": source}
 
 
 def _asset(name: str) -> str:
-    return (_HERE / name).read_text("utf-8")
+    return (_ASSETS / name).read_text("utf-8")

@@ -1,7 +1,7 @@
 """The HTTP API, and the routes below `panel` that only the page uses."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -15,9 +15,9 @@ from ..manager.manager import Manager
 from ..manager.report import report_of
 from ..manager.roles import TITLES, parse_role
 from ..manager.rows import Row
-from ..timing.verdicts import verdicts_on
 from .cross_site import AllowedOrigins, refuse_other_sites
 from .login import require_login
+from .sections.staging import describe_preview, staging_form
 from .view import Query, view
 
 PREFIX = "/warmload/v1"
@@ -49,12 +49,14 @@ def _add_public(router: APIRouter, manager: Manager) -> None:
     def loads() -> Response:
         """The recent checkpoint loads, newest first."""
         reports = manager.service.log.reports
-        return _json([asdict(each) | {"verdicts": list(map(asdict, verdicts_on(each, reports)))} for each in reports])
+        return _json(
+            [asdict(each) | {"verdicts": list(map(asdict, manager.advisor.on_load(each)))} for each in reports]
+        )
 
     @router.get("/jobs")
     def jobs() -> Response:
         """What the recent jobs waited for, newest first."""
-        return _json(list(map(asdict, manager.service.jobs.reports)))
+        return _json([asdict(manager.advisor.on_job(job)) for job in manager.service.jobs.reports])
 
     @router.get("/models")
     def models(role: str = "") -> Response:
@@ -71,7 +73,7 @@ def _add_actions(router: APIRouter, manager: Manager) -> None:
         return _fields(library.rows([model])[0]) if model else {"name": name, "pinned": False}
 
     for action in ("preload", "pin", "unpin", "evict"):
-        _add_post(router, action, "checkpoint", str, partial(act, action), takes_role=True)
+        _add_post(router, action, partial(act, action), {"checkpoint": str}, takes_role=True)
 
 
 def _add_for_panel(router: APIRouter, manager: Manager) -> None:
@@ -87,10 +89,19 @@ def _add_for_panel(router: APIRouter, manager: Manager) -> None:
     def report() -> Response:
         return _json(report_of(manager))
 
-    def choice(name: str) -> str:
-        if (found := manager.host.choice_for(manager.usable(name))) is None:
-            raise RefusedError(f"The web UI does not list {name} yet. It will when the running job has ended.")
-        return found
+    @router.get("/staging")
+    def staging() -> Response:
+        return _answer(partial(staging_form, manager))
+
+    def convert(name: str) -> str:
+        return f"{manager.optimiser.start(manager.listed(name))} is being written."
+
+    def preview(folder: str, limit: str) -> list[str]:
+        return describe_preview(manager.stager.preview(folder, limit))
+
+    def stage(folder: str, limit: str) -> str:
+        count = len(manager.stager.agree(folder, limit).files)
+        return "Staging is on." + f" {count} file{' is' if count == 1 else 's are'} being copied." * bool(count)
 
     def test_disk(index: int) -> Any:
         folders = manager.catalog.folders()
@@ -98,28 +109,39 @@ def _add_for_panel(router: APIRouter, manager: Manager) -> None:
             raise UnknownNameError("There is no such folder. Give its place in the list.")
         return asdict(manager.test_disk(folders[index].path))
 
-    _add_post(router, "choice", "checkpoint", str, choice)
-    _add_post(router, "offer", "checkpoint", str, lambda name: manager.optimiser.offer(manager.listed(name)).text)
-    _add_post(router, "convert", "checkpoint", str, lambda name: manager.optimiser.start(manager.listed(name)))
-    _add_post(router, "cancel-conversion", "cancel", bool, lambda _: manager.optimiser.cancel())
-    _add_post(router, "test-disk", "folder", int, test_disk)
+    of_a_checkpoint, of_staging = {"checkpoint": str}, {"folder": str, "limit": str}
+    _add_post(router, "switch", manager.switch, of_a_checkpoint)
+    _add_post(router, "dismiss", manager.service.log.dismiss, of_a_checkpoint)
+    _add_post(router, "offer", lambda name: manager.optimiser.offer(manager.listed(name)).text, of_a_checkpoint)
+    _add_post(router, "convert", convert, of_a_checkpoint)
+    _add_post(router, "cancel-conversion", lambda _: manager.optimiser.cancel(), {"cancel": bool})
+    _add_post(router, "test-disk", test_disk, {"folder": int})
+    _add_post(router, "budget", manager.change_budget, {"budget": str})
+    _add_post(router, "staging-preview", preview, of_staging)
+    _add_post(router, "stage", stage, of_staging)
+    _add_post(router, "unstage", lambda _: manager.stager.undo(), {"remove": bool})
 
 
 def _add_post(
-    router: APIRouter, path: str, field: str, kind: type, action: Callable[..., Any], *, takes_role: bool = False
+    router: APIRouter, path: str, action: Callable[..., Any], fields: Mapping[str, type], *, takes_role: bool = False
 ) -> None:
     async def endpoint(request: Request) -> Response:
-        sent = await _read_body(request, field, kind)
+        sent = await _read_body(request, fields)
         role = [_role(sent.get("role", request.query_params.get("role")))] if takes_role else []
-        try:
-            return _json(await run_in_threadpool(action, sent[field], *role))
-        except RefusedError as refusal:
-            return _json({"detail": str(refusal)}, 404 if isinstance(refusal, UnknownNameError) else 409)
+        return await run_in_threadpool(_answer, partial(action, *(sent[field] for field in fields), *role))
 
     roles = {"role": {"type": "string", "enum": list(TITLES)}} if takes_role else {}
-    schema = {"type": "object", "required": [field], "properties": {field: {"type": "string"}, **roles}}
+    properties = {field: {"type": "string"} for field in fields} | roles
+    schema = {"type": "object", "required": list(fields), "properties": properties}
     body = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
     router.post(f"/{path}", name=path, openapi_extra=body)(endpoint)
+
+
+def _answer(action: Callable[[], Any]) -> Response:
+    try:
+        return _json(action())
+    except RefusedError as refusal:
+        return _json({"detail": str(refusal)}, 404 if isinstance(refusal, UnknownNameError) else 409)
 
 
 def _role(value: object) -> str:
@@ -129,9 +151,10 @@ def _role(value: object) -> str:
         raise HTTPException(422, str(error)) from None
 
 
-async def _read_body(request: Request, field: str, kind: type) -> Any:
+async def _read_body(request: Request, fields: Mapping[str, type]) -> Any:
     """By hand: the hosts' versions of pydantic disagree, and FastAPI would parse a body before the login."""
-    wanted = f'Send JSON such as {{"{field}": {json.dumps("a name from the list" if kind is str else kind())}}}.'
+    example = {field: "a name from the list" if field == "checkpoint" else kind() for field, kind in fields.items()}
+    wanted = f"Send JSON such as {json.dumps(example)}."
     if request.headers.get("Content-Type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, f"The Content-Type must be application/json. {wanted}")
     body = b""
@@ -139,7 +162,8 @@ async def _read_body(request: Request, field: str, kind: type) -> Any:
         if len(body := body + chunk) > _LARGEST_BODY_BYTES:
             raise HTTPException(413, f"The body is too large. {wanted}")
     try:
-        if type((sent := json.loads(body))[field]) is kind:
+        sent = json.loads(body)
+        if all(type(sent[field]) is kind for field, kind in fields.items()):
             return sent
     except (ValueError, TypeError, KeyError, RecursionError):
         pass

@@ -9,19 +9,24 @@ from ..loader.scheduler import Priority
 from ..manager.manager import Manager
 from ..manager.roles import CHECKPOINT, TITLES, parse_role
 from ..manager.rows import ORDERS, Row, arranged
+from ..manager.settings import SELECTION
 from ..timing.history import KEPT_LOADS
-from .sections.jobs import render_earlier_jobs, render_job
-from .sections.loads import LOADS_A_PAGE, render_history, render_latest, render_running
-from .sections.markup import button, notice
-from .sections.resources import render_conversion, render_folders, render_gauge
-from .sections.table import ROWS_A_PAGE, render_pager, render_roles, render_table
+from .sections.jobs import render_jobs
+from .sections.loads import LOADS_A_PAGE, render_history
+from .sections.markup import notice, with_unbroken_figures
+from .sections.progress import render_alerts, render_running
+from .sections.resources import render_conversion, render_folders, render_gauge, render_loaded
+from .sections.table import ROWS_A_PAGE, Page, render_pager, render_roles, render_table
+from .sections.wait import render_wait
+
+_LISTED_JOBS = 8
 
 
 @dataclass(frozen=True)
 class Query:
     """What the page asks for in one poll."""
 
-    is_shown: bool  # On the other tabs, only progress and the dropdown matter.
+    is_shown: bool  # On the other tabs, only progress, alerts and the dropdown matter.
     role: str
     search: str
     order: str
@@ -51,38 +56,47 @@ class Query:
 
 
 def view(manager: Manager, query: Query) -> dict[str, Any]:
-    sections, page = {"running": _running(manager, query)}, query.page
+    log, page = manager.service.log, query.page
+    sections = {"running": _running(manager, query), "alerts": render_alerts(log.alerts)}
     if query.is_shown:
-        reports, jobs = manager.service.log.reports, manager.service.jobs.reports
+        jobs = manager.service.jobs.reports
+        listed_jobs = [job for job in jobs if job.is_notable or job is jobs[0]][:_LISTED_JOBS]
         rows, page, found = _page_of_rows(manager, query)
         sections |= {
             "notices": "".join(map(notice, manager.notices())),
-            "job": render_job(jobs),
-            "latest": render_latest(reports),
+            "wait": render_wait(manager),
+            "loaded": render_loaded(manager.running()),
             "gauge": render_gauge(manager),
             "roles": render_roles([role for role in manager.libraries if manager.host.folders_of(role)], query.role),
-            "table": _table(manager, rows, query),
+            "table": _table(manager, rows, query, is_first_page=not page),
             "conversion": render_conversion(manager.optimiser),
-            "cancel": button("Cancel writing", "cancel") if manager.optimiser.running else "",
             "pager": render_pager(page, found, query.role),
-            "jobs": render_earlier_jobs(jobs),
-            "history": render_history(reports, query.loads),
+            "jobs": render_jobs(list(map(manager.advisor.on_job, listed_jobs))),
+            "history": render_history(log.reports, query.loads, manager.advisor.on_load),
             "folders": render_folders(manager),
         }
-    digests = {name: f"{zlib.crc32((name + html).encode()):x}" for name, html in sections.items()}
+    digests = {name: _digest(name + html) for name, html in sections.items()}
+    changed = {name: html for name, html in sections.items() if digests[name] not in query.seen}
     return {
-        "sections": {name: [digests[name], html] for name, html in sections.items() if digests[name] not in query.seen},
+        "sections": {name: [digests[name], with_unbroken_figures(html)] for name, html in changed.items()},
         "page": page,
-        "marks": _marks(manager),
-        "list_version": manager.host.list_version,
+        "dropdown": _dropdown(manager),
+        "settings": manager.host.settings(),
     }
 
 
+def _digest(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):x}"
+
+
 def _running(manager: Manager, query: Query) -> str:
-    recorder, prefetcher = manager.service.log.running, manager.service.prefetcher
-    job = prefetcher.running
-    if recorder is not None or job is None or not (query.is_shown or job.priority is Priority.SELECTED):
-        return render_running(recorder)
+    recorder, job = manager.service.log.running, manager.service.prefetcher.running
+    if recorder is not None:
+        return render_running(recorder, then=manager.switcher.waiting)
+    if (recorder := manager.optimiser.running) is not None and query.is_shown:
+        return render_running(recorder, "Writing")
+    if job is None or not (query.is_shown or job.priority is Priority.SELECTED):
+        return ""
     is_waiting = manager.service.scheduler.is_busy and job.priority is not Priority.ADD_ON_NOW
     return render_running(job.recorder, "Reading ahead", is_waiting=is_waiting)
 
@@ -99,19 +113,41 @@ def _page_of_rows(manager: Manager, query: Query) -> tuple[list[Row], int, int]:
     return library.rows(models[shown]) if is_plain else found[shown], page, count
 
 
-def _table(manager: Manager, rows: list[Row], query: Query) -> str:
-    catalog, title = manager.library(query.role).catalog, TITLES[query.role]
+def _table(manager: Manager, rows: list[Row], query: Query, *, is_first_page: bool) -> str:
+    library, title = manager.library(query.role), TITLES[query.role]
+    catalog = library.catalog
     models, where = catalog.models, "The folders below" if query.role == CHECKPOINT else "The web UI's folders"
     catalog.examine_soon(models[row.name] for row in rows if row.name in models)
     if_empty = f"No {title} matches the search." if models else f"{where} hold no {title}s."
     if not catalog.is_scanned:
         if_empty = "The folders are being read."
-    return render_table(rows, query.role, query.order, descending=query.descending, if_empty=if_empty)
+    words = query.search.casefold().split()
+    pins = library.pins.names if is_first_page and catalog.is_scanned else ()
+    orphans = [
+        name
+        for name in pins
+        if name not in models and all(w in f"{name} pinned missing problem".casefold() for w in words)
+    ]
+    switches = _switches(manager) if query.role == CHECKPOINT else {}
+    page = Page(query.role, rows, orphans, switches, manager.host.why_frozen(SELECTION))
+    return render_table(page, query.order, descending=query.descending, if_empty=if_empty)
 
 
-def _marks(manager: Manager) -> dict[str, str]:
-    """By name, for the dropdown."""
+def _switches(manager: Manager) -> dict[str, str]:
+    switcher, recorder = manager.switcher, manager.service.log.running
+    stages = {switcher.waiting: "Next", switcher.current: "Next", recorder.checkpoint if recorder else None: "Loading"}
+    return {name: stage for name, stage in stages.items() if name is not None}
+
+
+def _dropdown(manager: Manager) -> dict[str, Any]:
+    host, running = manager.host, manager.running()
     marks = dict.fromkeys(manager.warm_names(), "warm")
     for name in manager.pins.names:
         marks[name] = "warm, pinned" if name in marks else "pinned"
-    return marks
+    return {
+        "id": host.dropdown_id,
+        "version": _digest("\n".join(host.choices())),
+        "chosen": host.chosen(),
+        "marks": marks,
+        "remark": running.remark if running and host.selected_path() == host.active_path() else "",
+    }

@@ -12,7 +12,7 @@ from ...common.errors import CheckpointError
 from ...system.identity import FileIdentity
 from ...system.stalls import if_responsive
 from ..patches import Function, Wrapper
-from ..webui import settings, web
+from ..webui import settings
 from ..webui.adapter import Adapter
 from ..webui.choices import Choices
 from ..webui.transaction import SwitchCall, SwitchTransaction
@@ -124,7 +124,8 @@ class A1111Loader:
             return model
         with suppress(CheckpointError):
             file = if_responsive(lambda: FileIdentity.of(info.filename)) or state.file
-            is_other_version = file.path == state.file.path and not file.is_same_file(state.file)
+            is_its_file = model.sd_checkpoint_info.filename == info.filename
+            is_other_version = is_its_file and not file.is_same_content(state.file)
             if is_other_version and file != self._refused_replacement:
                 self._refused_replacement = file
                 self._reload(original, info, True)
@@ -150,7 +151,6 @@ class A1111Loader:
             apply=apply,
             discard=recovery.discard_failed_load,
             restore=self._restore,
-            warn=web.warn,
             may_repeat=may_repeat,
         )
         model = self._transaction.run(call)

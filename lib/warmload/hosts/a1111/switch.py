@@ -17,7 +17,7 @@ from torch import Tensor
 from ...formats.contents import EMA_PREFIX, TEXT_ENCODER, Contents, identify, part_of
 from ...loader.load import Load
 from ...manager.service import Service
-from ...system.identity import FileIdentity
+from ...system.identity import FileIdentity, verified_usual_path
 from ...timing.recorder import Recorder
 from ...timing.report import HOST
 from ...transfer.slots import Slot, misfits, require_fit, slots_of
@@ -60,7 +60,7 @@ class A1111Switch(Switch):
 
     def open(self, *, others_see_weights: bool) -> None:
         """Checks the file, without touching the running model."""
-        file = FileIdentity.of(self.info.filename)
+        file = FileIdentity.of(verified_usual_path(self.info.filename))
         reader = None if self.info.is_safetensors else partial(_read_pickle, self.info)
         self._load = load = self.service.open(file, self.recorder, reader)
         placeholders = {name: tensor.empty("meta") for name, tensor in load.header.tensors.items()}

@@ -34,7 +34,7 @@ Parameters = dict[str, Any]  # A selection, as Forge keeps it.
 _UTILS = "backend.utils"
 _ENTRY = "modules_forge.main_entry"
 _SELECTION_SEAMS: Seams = {
-    _ENTRY: {"refresh_model_loading_parameters": "...", "make_checkpoint_manager_ui": ""},
+    _ENTRY: {"refresh_model_loading_parameters": "..."},
     "modules.processing": {"need_global_unload": PRESENT},
 }
 _MODULE_LIST_SEAMS: Seams = {_ENTRY: {"find_files_with_extensions": "base_path, extensions"}}
@@ -87,9 +87,7 @@ class ForgeLoader(ForkLoader):
         if self._adapter.has(_MODULE_LIST_SEAMS, "a text encoder in shards is not listed"):
             yield importlib.import_module(_ENTRY), "find_files_with_extensions", sharded.list_modules
         if self._adapter.has(_SELECTION_SEAMS, "reading starts at Generate and not on selection"):
-            entry = importlib.import_module(_ENTRY)
-            yield entry, "refresh_model_loading_parameters", self._select
-            yield entry, "make_checkpoint_manager_ui", self._make_dropdown
+            yield importlib.import_module(_ENTRY), "refresh_model_loading_parameters", self._select
         yield from super().wrappers()
 
     @contextmanager
@@ -99,12 +97,6 @@ class ForgeLoader(ForkLoader):
             yield
 
     # On selection
-
-    def _make_dropdown(self, original: Function) -> Any:
-        result = original()
-        if (dropdown := getattr(importlib.import_module(_ENTRY), "ui_checkpoint", None)) is not None:
-            self.choices.watch(dropdown)
-        return result
 
     def _select(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         result = self.choices.refresh(original, *args, **kwargs)

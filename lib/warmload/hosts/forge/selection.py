@@ -1,19 +1,19 @@
 """Turning down a bad checkpoint when it is chosen, so that the previous one stays selected."""
 
 import importlib
+import inspect
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import gradio as gr
-from modules import processing, scripts, sd_models, shared
+from modules import call_queue, processing, scripts, sd_models, shared
 
 from ...common.errors import CheckpointError
 from ...manager.service import Service
 from ...timing.recorder import Recorder
 from ..forks.files import ModelFile
 from ..patches import Function, Wrapper
-from ..webui import settings, web
+from ..webui import settings
 from ..webui.choices import Choices, not_listed, require_listed
 from ..webui.clients import Options
 from ..webui.listing import listed_name
@@ -29,6 +29,8 @@ class Selection(Choices):
     During a job nothing is turned down here, or its request would get another model's image. The load refuses.
     """
 
+    LOADS = False
+
     def __init__(self, service: Service) -> None:
         self._service = service
         self._accepted: str | None = None
@@ -36,6 +38,15 @@ class Selection(Choices):
     def wrappers(self) -> Iterator[Wrapper]:
         yield from super().wrappers()
         yield scripts.ScriptRunner, "run", _run_script
+
+    def select(self, info: Any, choice: str, is_outdated: bool) -> None:
+        change = _entry().checkpoint_change
+        has_presets = "preset" in inspect.signature(change).parameters  # Neo keeps a checkpoint for each.
+        change(choice, **{"preset": shared.opts.data.get("forge_preset")} if has_presets else {})
+        if is_outdated:
+            with call_queue.queue_lock:
+                sd_models.model_data.forge_hash = ""
+                _entry().refresh_model_loading_parameters()
 
     def set_options(self, original: Function, options: Options) -> Any:
         """A missing part is left to the load, since its module may come with the next request."""
@@ -76,18 +87,6 @@ class Selection(Choices):
                 result = original(*args, **kwargs)
                 processing.need_global_unload = needed_unload
         return result
-
-    def watch(self, dropdown: gr.Dropdown) -> None:
-        """The host's own handler neither shows messages nor sets the dropdown."""
-
-        def check(name: str | None) -> Any:
-            info = sd_models.get_closet_checkpoint_match(name)
-            if info is None or not settings.is_enabled() or (problem := self._problem_with(info)) is None:
-                return gr.update()
-            web.warn(problem)
-            return gr.update() if shared.state.job or self._accepted in (None, name) else self._accepted
-
-        dropdown.change(check, [dropdown], [dropdown], show_progress="hidden")
 
     def _problem_with(self, info: Any) -> str | None:
         try:  # With the cache, choosing a warm file wakes no disk.

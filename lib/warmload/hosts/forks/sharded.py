@@ -11,7 +11,8 @@ from typing import Any
 from ...api import load_file
 from ...formats.index import is_index
 from ...formats.shards import find_model, header_of, merged_stem
-from ...system.identity import FileIdentity
+from ...system.clutter import is_clutter
+from ...system.identity import FileIdentity, verified_usual_path
 from ..patches import Function
 
 _ENDING = " (shards).safetensors"
@@ -20,8 +21,9 @@ _ENDING = " (shards).safetensors"
 def list_modules(original: Function, base_path: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `find_files_with_extensions`."""
     files = original(base_path, *args, **kwargs)
-    for folder, _, names in os.walk(base_path):
-        for index in (Path(folder, name) for name in names if is_index(name)):
+    for folder, subfolders, names in os.walk(base_path):
+        subfolders[:] = [name for name in subfolders if not is_clutter(name)]
+        for index in (Path(folder, name) for name in names if is_index(name) and not is_clutter(name)):
             alias = merged_stem(index.relative_to(base_path)) + _ENDING
             files.setdefault(alias, str(index / alias))  # Below a file, so nothing can ever be there.
     return files
@@ -32,7 +34,7 @@ def is_alias(filename: object) -> bool:
 
 
 def identity_of(filename: str) -> FileIdentity:
-    return find_model(Path(filename).parent) if is_alias(filename) else FileIdentity.of(filename)
+    return find_model(Path(filename).parent) if is_alias(filename) else FileIdentity.of(verified_usual_path(filename))
 
 
 def read(alias: str, *, return_metadata: bool = False, **options: Any) -> Any:

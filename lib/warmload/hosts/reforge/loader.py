@@ -1,7 +1,7 @@
 """Takes over reForge's checkpoint loader. Every way of switching ends in `load_model`."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,8 +19,9 @@ from ..forks.loader import ForkLoader, skipping_collections
 from ..forks.placeholders import NeedsValuesError
 from ..forks.switch import ForkSwitch
 from ..patches import Function, Wrapper, wrapped
-from ..webui import prediction, settings, vae, web
+from ..webui import prediction, settings, vae
 from ..webui.adapter import Adapter
+from ..webui.choices import Choices
 from ..webui.clients import CLIENT
 from ..webui.listing import path_of, path_of_module
 from ..webui.transaction import SwitchCall
@@ -34,7 +35,8 @@ class ReforgeLoader(ForkLoader):
 
     def __init__(self, adapter: Adapter) -> None:
         super().__init__(adapter)
-        self._unshown_warning: str | None = None
+        self.choices = Choices(_on_main_thread)
+        self._swallowed: str | None = None
         self._users_choice: Any = None  # The running model may be one that a job has borrowed.
 
     def wrappers(self) -> Iterator[Wrapper]:
@@ -54,18 +56,17 @@ class ReforgeLoader(ForkLoader):
         return original(runner, p)
 
     def _run_on_main_thread(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        """That thread swallows errors, and only a request's own thread can show a pop-up."""
-        self._unshown_warning = None
+        """That thread swallows errors, and only a request's own thread can tell its client."""
+        self._swallowed = None
         result = original(*args, **kwargs)
-        if (warning := self._unshown_warning) is not None:
-            web.warn(warning)
-            CLIENT.tell(warning)
+        if (error := self._swallowed) is not None:
+            CLIENT.tell(error)
         elif not self._adapter.host.foresight.is_working:
             self._users_choice = settings.selection()
         return result
 
-    def _keep_warning(self, message: str) -> None:
-        self._unshown_warning = message
+    def _keep_error(self, message: str) -> None:
+        self._swallowed = message
 
     def _load_model(
         self,
@@ -100,7 +101,7 @@ class ReforgeLoader(ForkLoader):
             apply=partial(_apply, partial(load_model, info, supplied_weights, forced)),
             discard=_discard,
             restore=partial(self._restore, load_model),
-            warn=self._keep_warning,
+            on_error=self._keep_error,
             may_repeat=supplied_weights is None,
         )
 
@@ -207,6 +208,10 @@ class ReforgeLoader(ForkLoader):
         mode = torch.inference_mode(was_moved or torch.is_inference_mode_enabled())
         with mode, vae.copying_to_ram(enabled=True), wrapped(sd_models, "read_state_dict", read):
             return original(model, *args, **kwargs)
+
+
+def _on_main_thread(call: Callable[[], Any]) -> Any:
+    return importlib.import_module("modules_forge.main_thread").run_and_wait_result(call)
 
 
 def _apply(load_model: Function, switch: ForkSwitch) -> Any:

@@ -1,7 +1,7 @@
 """Holds one checkpoint's tensors on a device, and switches them as a web UI would."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,10 +15,13 @@ from ...loader.retry import retrying_with_room
 from ...manager.catalog.catalog import Model
 from ...manager.host import Host
 from ...manager.manager import Manager
+from ...manager.running import Fate
 from ...manager.service import Service
+from ...manager.settings import apply
 from ...system.identity import FileIdentity
 from ...timing.recorder import Recorder
 from ...timing.report import BUILD
+from .settings import SavedSettings
 
 
 class StandaloneHost(Host):
@@ -26,7 +29,15 @@ class StandaloneHost(Host):
 
     loads_shards = True
 
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype | None, state_folder: Path) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        state_folder: Path,
+        options: Mapping[str, str],
+    ) -> None:
+        """`options` are the settings that the command was given."""
         self.folder = folder.absolute()
         self.device = device
         self.service = Service()
@@ -34,9 +45,10 @@ class StandaloneHost(Host):
         self.tensors: dict[str, Tensor] = {}
         self._dtype = dtype
         self._file: FileIdentity | None = None
-        self._listed: list[str] = []
+        self._settings = SavedSettings(state_folder, options)
         self._one_switch_at_a_time = threading.Lock()
         self.manager = Manager(self.service, self, state_folder)
+        self._problems = apply(self._settings.values, self.service, self.folders())
 
     def title(self) -> str:
         return f"warmload ui, on {self.device}"
@@ -55,13 +67,41 @@ class StandaloneHost(Host):
         names = [name for name, model in models.items() if not model.is_incomplete or name == self.active]
         return names if self.active is None or self.active in models else [*names, self.active]
 
+    def chosen(self) -> str | None:
+        switcher = self.manager.switcher
+        return switcher.waiting or switcher.current or self.active or ""
+
+    def select(self, name: str) -> None:
+        self.switch(name)
+
+    def settings(self) -> dict[str, str]:
+        return self._settings.values
+
+    def change_settings(self, values: Mapping[str, str]) -> None:
+        self._settings.change(values)
+        self._problems = apply(self._settings.values, self.service, self.folders())
+        self.service.store.refresh_budget()
+
+    def notices(self) -> Iterable[str]:
+        return filter(None, (*self._problems, self._settings.file.problem))
+
     def follow(self, models: Mapping[str, Model]) -> bool:
-        if (names := self.choices()) != self._listed:
-            self._listed, self.list_version = names, self.list_version + 1
+        """The running model takes its file's new name."""
+        if not self._one_switch_at_a_time.acquire(blocking=False):
+            return False
+        try:
+            if (running := self.manager.running()) and running.fate is Fate.RENAMED and running.model:
+                with suppress(CheckpointError):
+                    if self._file and (file := find_model(running.model.path)).is_same_content(self._file):
+                        self.service.note_loaded(file)
+                        self.active, self._file = running.model.name, file
+        finally:
+            self._one_switch_at_a_time.release()
         return True
 
     def switch(self, name: str) -> None:
         """A file whose header is refused leaves the active one as it is."""
+        name = self.manager.catalog.usual_name(name)
         with self._one_switch_at_a_time:
             if not self._is_loaded(name):  # A dropdown may report one choice twice.
                 model = self.manager.catalog.find(name)

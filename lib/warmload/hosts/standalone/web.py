@@ -1,8 +1,6 @@
 """The page and the server of `warmload ui`."""
 
 import socket
-from contextlib import suppress
-from typing import Any
 
 import gradio as gr
 import uvicorn
@@ -33,15 +31,9 @@ def serve(app: FastAPI, listener: socket.socket) -> None:
 
 
 def _page(host: StandaloneHost, has_samples: bool) -> gr.Blocks:
-    def switch(name: str | None) -> Any:
+    def switch(name: str | None) -> None:
         if name and host.manager.catalog.find(name):  # Leaving the box also reports half-typed text.
-            with suppress(Exception):  # The panel and the console show it, as a failed load.
-                host.switch(name)
-        return gr.update(value=host.active)
-
-    def relist() -> Any:
-        host.manager.catalog.wait_until_known(2)
-        return gr.update(choices=host.choices(), value=host.active)
+            host.manager.switcher.request(name)
 
     page = gr.Blocks(title="Warmload", analytics_enabled=False)
     with page:
@@ -56,6 +48,6 @@ def _page(host: StandaloneHost, has_samples: bool) -> gr.Blocks:
         )
         follow_in_dropdown(dropdown, host)
         add_panel("#warmload_checkpoint")
-        dropdown.change(switch, [dropdown], [dropdown], api_name="switch")
-        page.load(relist, None, [dropdown])
+        # Gradio's queue would not outlive a restart of the server.
+        dropdown.input(switch, [dropdown], api_name="switch", queue=False, show_progress="hidden")
     return page

@@ -12,9 +12,8 @@ from modules import hashes, processing, script_callbacks, scripts, shared, timer
 from ...common.console import logger
 from ...loader.scheduler import Priority
 from ...manager.service import Service
-from ...manager.staging_options import parse_staging
+from ...manager.settings import apply
 from ...store import locking
-from ...store.budget import parse_budget
 from ...system.stalls import STALL_LIMIT
 from ..patches import Function, Patches, Wrapper
 from ..specs import HostSpec
@@ -59,6 +58,7 @@ class Adapter:
         self.host.sorts_choices = spec.dropdown_is_sorted
         self.host.pairs_vaes_by_name = spec.pairs_vaes_by_name
         self.host.keeps_loras_across_switches = spec.keeps_loras_across_switches
+        self.host.advice = spec.advice
         self.patches = Patches()
         self.transaction: SwitchTransaction[Any] = SwitchTransaction(self.host.manager, self.hashes, self.read_settings)
         self.jobs = jobs.Jobs(spec, self.host.manager, self.host.foresight)
@@ -67,6 +67,7 @@ class Adapter:
         self._job_steps = JobSteps(spec, self.service)
         self._job_patches = Patches()  # Around the others, since they wrap some of the same functions.
         self.loader: Loader = pkgutil.resolve_name(f"{_HOSTS_PACKAGE}.{spec.loader}")(self)
+        self.host.select_entry, self.host.loads_on_selection = self.loader.choices.select, self.loader.choices.LOADS
 
     def install(self) -> None:
         """Takes over the checkpoint loader and registers the callbacks. Safe to repeat."""
@@ -94,7 +95,7 @@ class Adapter:
         self.read_settings()
         STALL_LIMIT.is_interrupted = lambda: bool(shared.state.job and getattr(shared.state, "interrupted", False))
         script_callbacks.on_ui_settings(lambda: settings.register(self._apply_settings))
-        web.register(self.host.manager, self.spec.dropdown, host_selects=not self.spec.dropdown_acts_on_change)
+        web.register(self.host.manager, self.spec.dropdown)
 
     def uninstall(self) -> None:
         """Gives the loader back."""
@@ -114,20 +115,11 @@ class Adapter:
         return difference is None
 
     def read_settings(self) -> None:
-        service, problems = self.service, []
+        service = self.service
         service.store.is_enabled, service.afterwards.may_read = settings.is_enabled(), settings.reads_ahead()
-        try:
-            service.store.chosen_budget_bytes = parse_budget(settings.ram_budget())
-        except ValueError as error:
-            service.store.chosen_budget_bytes = None
-            problems.append(f"{error} The automatic budget applies.")
-        folder, limit = settings.staging() if service.store.is_enabled else ("", 0)
-        try:
-            service.stage_in(*parse_staging(folder, limit, self.host.folders()), host_name=self.spec.name)
-        except ValueError as error:
-            service.stage_in(None)
-            problems.append(f"{error} Nothing is staged.")
-        self.host.settings_problems = problems
+        if not service.store.is_enabled:  # The web UI may load any file meanwhile.
+            service.loaded = {}
+        self.host.settings_problems = apply(settings.values(), service, self.host.folders(), self.spec.name)
         if self.spec.memory_manager is not None:
             self._leave_pinned_ram_to_host(self.spec.memory_manager)
 

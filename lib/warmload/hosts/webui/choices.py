@@ -1,18 +1,18 @@
 """The files that a request names. In place of one that it does not list, the host would take another."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fastapi import FastAPI
-from modules import errors, sd_models, shared
+from modules import call_queue, errors, sd_models, shared
 
 from ...common.errors import CheckpointError, quoted
 from ...timing.log import explain
 from ..patches import Function, Wrapper
 from . import clients, settings
 from .clients import CLIENT, Options
-from .listing import listed_name
+from .listing import own_name
 from .seams import PRESENT, Seams
 
 SEAMS: Seams = {
@@ -27,6 +27,21 @@ _FILE_NAME = re.compile(r"(.+\.(?:safetensors|ckpt|gguf))(?:\s*\[[^]]+])?", re.I
 
 class Choices:
     """The checks of a request's checkpoint, in a host that loads one as soon as it is selected."""
+
+    LOADS = True
+
+    def __init__(self, in_loading_thread: Callable[[Callable[[], Any]], Any] = lambda call: call()) -> None:
+        self._in_loading_thread = in_loading_thread
+
+    def select(self, info: Any, choice: str, is_outdated: bool) -> None:
+        """`choice` is its entry in the dropdown. It `is_outdated` if an earlier file of its name is running."""
+        was_selected = settings.selection() is info
+        if not was_selected:
+            shared.opts.set(CHECKPOINT_OPTION, choice)
+        else:
+            with call_queue.queue_lock:
+                self._in_loading_thread(lambda: sd_models.reload_model_weights(None, None, is_outdated))
+        shared.opts.save(shared.config_filename)
 
     def wrappers(self) -> Iterator[Wrapper]:
         yield errors, "display", CLIENT.display
@@ -84,4 +99,4 @@ def _closest_match(original: Function, search_string: Any) -> Any:
         return info
     ending = "/" + file_name[1].replace("\\", "/")
     entries = (info, *sd_models.checkpoints_list.values())
-    return next((other for other in entries if f"/{listed_name(other)}".endswith(ending)), None)
+    return next((other for other in entries if f"/{own_name(other)}".endswith(ending)), None)

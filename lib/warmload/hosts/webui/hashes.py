@@ -15,11 +15,12 @@ from ...common.errors import BrokenDownloadError, CheckpointError
 from ...formats.damage import KNOWN_DAMAGE, Damage
 from ...loader.hashing import HashJob
 from ...manager.service import Service
-from ...system.identity import FileIdentity
+from ...system.identity import FileIdentity, verified_usual_path
 from ...system.stalls import if_responsive
 from ..patches import Function
 
 STORE = "warmload-hashed-files-1"  # A section of the host's own cache. The number is the format's version.
+BY_PATH = "warmload-hashes-by-path-1"  # For a file's other names.
 
 _CHECKPOINTS = "checkpoint/"
 
@@ -63,9 +64,12 @@ class Hashes:
 
         modified = os.path.getmtime(info.filename)
         _forget_if_of_another_file(_key(info), file, modified)
-        if shared.cmd_opts.no_hashing or hashes.sha256_from_cache(info.filename, _key(info)):
+        if shared.cmd_opts.no_hashing:
             return None
-        if sha256 := self._service.staged_sha256(file):
+        if sha256 := hashes.sha256_from_cache(info.filename, _key(info)):
+            _share(file, sha256)
+            return None
+        if sha256 := _shared(file) or self._service.staged_sha256(file):
             self._computed[file] = sha256
             _remember(info, file, modified, sha256)
             return None
@@ -102,7 +106,7 @@ class Hashes:
         sha256 = original(filename, title, use_addnet_hash)
         if is_new and sha256:  # The host has read the file by itself.
             with suppress(CheckpointError):
-                cache.cache(STORE)[title] = FileIdentity.of(filename).stamp
+                cache.cache(STORE)[title] = FileIdentity.of(verified_usual_path(filename)).stamp
         return sha256
 
     def hurry(self, filename: str) -> HashJob | None:
@@ -201,9 +205,25 @@ class Hashes:
 
 def disconnect_this_thread() -> None:
     """The host's stores open a database for each thread. A job's would stay open until the next full collection."""
-    for section in "hashes", STORE:
+    for section in "hashes", STORE, BY_PATH:
         if close := getattr(cache.cache(section), "close", None):  # Before A1111 1.9, a store is a dict.
             close()
+
+
+def carry_over(earlier: FileIdentity, renamed: FileIdentity) -> None:
+    if sha256 := _shared(earlier):
+        _share(renamed, sha256)
+    disconnect_this_thread()
+
+
+def _shared(file: FileIdentity) -> str | None:
+    stamp, sha256 = cache.cache(BY_PATH).get(ascii(str(file.path))) or (None, None)
+    return sha256 if stamp == file.stamp else None
+
+
+def _share(file: FileIdentity, sha256: str) -> None:
+    if _shared(file) != sha256:
+        cache.cache(BY_PATH)[ascii(str(file.path))] = [file.stamp, sha256]
 
 
 def _damage_of(file: FileIdentity) -> Damage | None:
@@ -226,6 +246,7 @@ def _forget_if_of_another_file(key: str, file: FileIdentity, modified: float) ->
 def _remember(info: Any, file: FileIdentity, modified: float, sha256: str) -> None:
     cache.cache(STORE)[_key(info)] = file.stamp
     cache.cache("hashes")[_key(info)] = {"mtime": modified, "sha256": sha256}
+    _share(file, sha256)
     cache.dump_cache()
 
 

@@ -2,9 +2,10 @@
 
 import importlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from modules import paths, sd_models, shared, shared_items
 
@@ -12,22 +13,27 @@ from ...common.state import STATE_FOLDER
 from ...formats.header import Header
 from ...loader.hashing import HashJob
 from ...manager.catalog.catalog import Model
+from ...manager.errors import RefusedError
 from ...manager.host import Host
 from ...manager.manager import Manager
 from ...manager.roles import AddOn
+from ...manager.running import Fate
 from ...manager.service import Service
 from ...system.identity import FileIdentity
 from . import settings
 from .add_ons import folders, lora_hashes
 from .foresight import Foresight
-from .hashes import Hashes, disconnect_this_thread
+from .hashes import Hashes, carry_over, disconnect_this_thread
 from .listing import Listing, listed, path_of
 
 _NOT_CHECKPOINTS = (".vae.ckpt", ".vae.safetensors")
+_OUTDATED = (Fate.REPLACED, Fate.RENAMED)  # If a file has the running model's name.
 
 
 class WebUiHost(Host):
     """A web UI's folders, dropdown and jobs, for the manager."""
+
+    select_entry: Callable[[Any, str, bool], None]  # Its loader's `Choices.select`.
 
     def __init__(self, name: str, extensions: tuple[str, ...], service: Service, hashes: Hashes) -> None:
         self.limitations: list[str] = []
@@ -71,12 +77,34 @@ class WebUiHost(Host):
         return sorted(names) if self.sorts_choices else list(names)
 
     def choice_for(self, model: Model) -> str | None:
-        info, choices = listed().get(model.path), self.choices()
-        return (
-            next((name for name in (info.title, info.name, info.short_title) if name in choices), None)
-            if info
-            else None
-        )
+        return self._choice_of(listed().get(model.path))
+
+    def chosen(self) -> str | None:
+        return None if shared.state.job or self.is_working() else self._choice_of(settings.selection())
+
+    def select(self, name: str) -> None:
+        info = listed().get(self.manager.usable(name).path)
+        if (choice := self._choice_of(info)) is None:
+            raise RefusedError(f"The web UI no longer lists {name}.")
+        running = self.manager.running()
+        self.select_entry(info, choice, running is not None and running.name == name and running.fate in _OUTDATED)
+
+    def settings(self) -> dict[str, str]:
+        return settings.values()
+
+    def change_settings(self, values: Mapping[str, str]) -> None:
+        settings.change(values)
+
+    def why_frozen(self, key: str) -> str | None:
+        return settings.why_frozen(key)
+
+    def note_rename(self, earlier: FileIdentity, file: FileIdentity) -> None:
+        carry_over(earlier, file)
+
+    def _choice_of(self, info: Any) -> str | None:
+        choices = set(self.choices())
+        names = (getattr(info, spelling, None) for spelling in ("title", "name", "short_title"))
+        return next((name for name in names if name in choices), None)
 
     def namesake_vae(self, checkpoint: Path) -> str | None:
         if not self.pairs_vaes_by_name:
@@ -87,9 +115,7 @@ class WebUiHost(Host):
         return super().namesake_vae(checkpoint)  # Its list lacks one that came after the start.
 
     def follow(self, models: Mapping[str, Model]) -> bool:
-        is_done = self._listing.follow(models, (self.active_path(), self.selected_path()))
-        self.list_version = self._listing.changes
-        return is_done
+        return self._listing.follow(models, (self.active_path(), self.selected_path()))
 
     def is_working(self) -> bool:
         return self.foresight.is_working

@@ -170,7 +170,8 @@ class Jobs:
     def _finish(self, *, has_failed: bool = False) -> None:
         timeline, self._log.running = self._log.running, None
         if timeline is not None and (timeline.has_sampled or timeline.problems):
-            self._log.announce(report := self._publish(timeline))
+            report = self._publish(timeline)
+            self._log.announce(self._manager.advisor.on_job(report))
             self._previous = report, self._lora_tags, self._latest_load()
         was_stopped = any(
             getattr(shared.state, name, False) for name in ("interrupted", "skipped", "stopping_generation")

@@ -14,33 +14,42 @@ from modules import call_queue, sd_models, shared
 
 from ...formats.index import is_index
 from ...manager.catalog.catalog import Model
+from ...system.links import usual_name, usual_path
 
 _TURN_SECONDS = 0.3
 
 
 def path_of(info: Any) -> Path:
-    return Path(info.filename).absolute()
+    return usual_path(_own_path(info))
 
 
 def path_of_module(filename: str) -> Path:
     """A module in shards is listed under an alias below its index."""
     path = Path(filename).absolute()
-    return path.parent if is_index(path.parent.name) else path
+    return usual_path(path.parent if is_index(path.parent.name) else path)
 
 
-def listed_name(info: Any) -> str:
+def own_name(info: Any) -> str:
     return str(info.name).replace("\\", "/")
 
 
+def listed_name(info: Any) -> str:
+    """Ours. The host has an entry for each path that leads to a file."""
+    return usual_name(_own_path(info)) or own_name(info)
+
+
 def listed() -> dict[Path, Any]:
-    return {path_of(info): info for info in list(sd_models.checkpoints_list.values())}
+    return {_own_path(info): info for info in list(sd_models.checkpoints_list.values())}
+
+
+def _own_path(info: Any) -> Path:
+    return Path(info.filename).absolute()
 
 
 class Listing:
     """The host's list of checkpoints, as far as it has followed the catalog."""
 
     def __init__(self) -> None:
-        self.changes = 0
         self._followed: dict[Path, object] = {}  # The version of each file that the host lists.
 
     def follow(self, models: Mapping[str, Model], in_use: Collection[Path | None]) -> bool:
@@ -48,15 +57,16 @@ class Listing:
         now = {model.path: model for model in models.values()}
         changed = [model for path, model in now.items() if self._followed.get(path) != _version(model)]
         kept = {*now, *in_use, *(path for model in models.values() for path in model.namesakes)}
-        gone = [path for path in self._followed if path not in kept]
+        gone = {path for path in self._followed if path not in kept and usual_path(path) not in kept}
         if not (changed or gone):
             return True
         if shared.state.job:
             return False
         entries, deadline, is_done = listed(), time.monotonic() + _TURN_SECONDS, True
-        for path in gone:
-            if path in entries and not self._exchange(entries[path], None):
+        for path, entry in entries.items() if gone else ():
+            if (path in gone or usual_path(path) in gone) and not self._exchange(entry, None):
                 return False
+        for path in gone:
             del self._followed[path]
         for model in changed:
             old = entries.get(model.path)
@@ -80,7 +90,6 @@ class Listing:
                     _unregister(old)
                 if new is not None:
                     _register(new)
-                self.changes += 1
         return is_free
 
 

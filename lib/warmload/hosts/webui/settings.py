@@ -1,18 +1,16 @@
 """The host's options: our section of the Settings tab, and the selected checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from modules import sd_models, shared
 
-from ...manager.staging_options import DEFAULT_LIMIT_GB
+from ...manager.errors import RefusedError
+from ...manager.settings import DEFAULT_LIMIT_GB, DEFAULTS, RAM_BUDGET, STAGING_FOLDER, STAGING_LIMIT
 from ...store.budget import AUTOMATIC
 
 ENABLED = "warmload_enabled"
-RAM_BUDGET = "warmload_ram_budget"
 READ_AHEAD = "warmload_read_ahead"
-STAGING_FOLDER = "warmload_staging_folder"
-STAGING_LIMIT = "warmload_staging_limit"
 
 
 def register(on_change: Callable[[], None]) -> None:
@@ -36,16 +34,44 @@ def is_enabled() -> bool:
     return bool(shared.opts.data.get(ENABLED, True)) and not onnx
 
 
-def ram_budget() -> object:
-    return shared.opts.data.get(RAM_BUDGET, AUTOMATIC)
-
-
 def reads_ahead() -> bool:
     return bool(shared.opts.data.get(READ_AHEAD, True))
 
 
-def staging() -> tuple[object, object]:
-    return shared.opts.data.get(STAGING_FOLDER, ""), shared.opts.data.get(STAGING_LIMIT, DEFAULT_LIMIT_GB)
+def values() -> dict[str, str]:
+    stored = {key: shared.opts.data.get(key, default) for key, default in DEFAULTS.items()}
+    return {key: "" if value is None else str(value) for key, value in stored.items()}
+
+
+def why_frozen(key: str) -> str | None:
+    """By the rules of the host's own `Options`."""
+
+    def named_by(flag: str) -> list[str]:
+        return [name.strip() for name in (flags.get(flag) or "").split(",") if name.strip()]
+
+    flags, section = vars(shared.cmd_opts), getattr(shared.opts.data_labels.get(key), "section", None) or [None]
+    applies = {
+        "--freeze-settings": flags.get("freeze_settings"),
+        "--freeze-settings-in-sections": section[0] in named_by("freeze_settings_in_sections"),
+        "--freeze-specific-settings": key in named_by("freeze_specific_settings"),
+        "--hide-ui-dir-config": key == STAGING_FOLDER and flags.get("hide_ui_dir_config"),
+    }
+    flag = next((flag for flag, is_set in applies.items() if is_set), None)
+    return flag and f"The web UI was started with {flag}, which does not let this be changed."
+
+
+def change(new: Mapping[str, str]) -> None:
+    if reason := next(filter(None, map(why_frozen, new)), None):
+        raise RefusedError(reason)
+    before = {key: values()[key] for key in new}
+    try:
+        for key, value in new.items():
+            shared.opts.set(key, value)
+        shared.opts.save(shared.config_filename)
+    except OSError as error:
+        for key, value in before.items():
+            shared.opts.set(key, value)
+        raise RefusedError(f"The web UI cannot save its settings ({error.strerror}), so they stay.") from None
 
 
 def selection() -> Any:

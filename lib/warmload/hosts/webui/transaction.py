@@ -38,7 +38,7 @@ class SwitchCall(Generic[SwitchT]):
     apply: Callable[[SwitchT], Any]  # Runs the web UI's own loader, and returns its result.
     discard: Callable[[SwitchT, BaseException], None] | None = None  # Clears away what a failed `apply` has left.
     restore: Callable[["SwitchCall[SwitchT]"], None] | None = None  # Goes back to `previous` after the last attempt.
-    warn: Callable[[str], None] | None = None  # For a web UI that would not show the error in the page.
+    on_error: Callable[[str], None] | None = None  # For a web UI that would swallow it.
     modules: Sequence[str] = ()  # The VAE and text encoders, which are remembered if the switch succeeds.
     may_repeat: bool = True  # Not with a state dict from another extension, which the host empties as it loads it.
     previous: Any = field(default_factory=_running_info)
@@ -62,7 +62,7 @@ class Switch:
 
 
 class SwitchTransaction(Generic[SwitchT]):
-    """Runs switches one at a time: records each, repeats it after lack of memory, tells the page and rolls back."""
+    """Runs switches one at a time: records each, repeats it after lack of memory, and rolls back."""
 
     def __init__(self, manager: Manager, hashes: Hashes, read_settings: Callable[[], None]) -> None:
         self.service = manager.service
@@ -91,8 +91,8 @@ class SwitchTransaction(Generic[SwitchT]):
             try:
                 return retrying_with_room(attempt, self.service.store) if call.may_repeat else attempt()
             except Exception as error:
-                if call.warn is not None:
-                    call.warn(explain(error))
+                if call.on_error is not None:
+                    call.on_error(explain(error))
                 if call.restore is not None and call.previous is not None:
                     release_frames(error)
                     try:

@@ -1,9 +1,6 @@
-"""The tab, the routes and the pop-up messages inside a web UI."""
+"""The tab and the routes inside a web UI."""
 
-import html
 import importlib
-import warnings
-from contextlib import suppress
 from typing import Any
 
 import gradio as gr
@@ -14,17 +11,17 @@ from modules import script_callbacks, shared
 from ...manager.manager import Manager
 from ...ui.cross_site import AllowedOrigins
 from ...ui.login import parse_accounts
-from ...ui.panel import IS_GRADIO_3, add_panel, follow_in_dropdown
+from ...ui.panel import add_panel, follow_in_dropdown
 from ...ui.routes import add_routes
 
 
-def register(manager: Manager, dropdown_selector: str, *, host_selects: bool) -> None:
+def register(manager: Manager, dropdown_selector: str) -> None:
     """For one start of the page. Reload UI clears the callbacks."""
     has_dropdown = False
 
     def tabs() -> list[tuple[gr.Blocks, str, str]]:
         with gr.Blocks(analytics_enabled=False) as tab:
-            add_panel(dropdown_selector, host_selects=host_selects)
+            add_panel(dropdown_selector)
         return [(tab, "Warmload", "warmload")]
 
     def after_component(component: Any, **kwargs: Any) -> None:
@@ -56,10 +53,3 @@ def _is_checkpoint_dropdown(component: Any) -> bool:
     if not isinstance(component, gr.Dropdown) or component.multiselect:
         return False
     return component.elem_id == "setting_sd_model_checkpoint" or "model_selection" in (component.elem_classes or ())
-
-
-def warn(message: str) -> None:
-    """A pop-up, if a browser asked for this load. The host itself only prints a failure to its console."""
-    with suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Without a browser, Gradio would repeat our console line.
-        gr.Warning(message if IS_GRADIO_3 else html.escape(message))  # Later versions render it as HTML.

@@ -9,6 +9,7 @@ from ...formats.weight_file import format_for
 from ...loader.scheduler import Priority
 from ..catalog.catalog import Catalog, Model
 from ..errors import RefusedError, UnknownNameError
+from ..following import Follower
 from ..host import Host
 from ..pins import Pins
 from ..residency import Residency
@@ -45,6 +46,7 @@ class Library:
         self._reader = reader
         self._demand = demand
         self._catalog: Catalog | None = None
+        self._follower: Follower | None = None
         self._lock = threading.RLock()
 
     @property
@@ -55,14 +57,22 @@ class Library:
                 self._catalog = Catalog(
                     folders, _accepts, self._state_folder, service.is_loading, self._host.is_working, self.role
                 )
+                self._follower = Follower(service, self._host, self._catalog, self.pins)
                 self._catalog.start()
             return self._catalog
 
     def stop(self) -> None:
         with self._lock:
-            catalog, self._catalog = self._catalog, None
+            catalog, self._catalog, self._follower = self._catalog, None, None
         if catalog is not None:
             catalog.stop()
+
+    def follow(self) -> None:
+        if (follower := self._follower) is not None:
+            seen = follower.seen
+            follower.step()
+            if follower.seen is not seen:
+                self._apply_pins()
 
     def rows(self, models: Iterable[Model] | None = None) -> list[Row]:
         service, residency, pins = self._service, self._residency(), set(self.pins.names)
@@ -106,20 +116,20 @@ class Library:
 
     def pin(self, name: str) -> Model:
         model = self._with_room(name, "pinned")
-        self.pins.change(add=[name])
+        self.pins.change(add=[model.name])
         self._apply_pins()
         self._reader.read_ahead(AddOn(self.role, model.path), Priority.PIN)
         return model
 
     def unpin(self, name: str) -> Model | None:
         model = self.catalog.models.get(name) if name in self.pins.names else self._listed(name)
-        self.pins.change(remove=[name])
+        self.pins.change(remove=[model.name if model else name])
         self._apply_pins()
         return model
 
     def evict(self, name: str) -> Model:
         model = self._listed(name)
-        if name in self.pins.names:
+        if model.name in self.pins.names:
             raise RefusedError(f"{name} is pinned. Unpin it first.")
         if model.path in self._service.store.pinned:
             raise RefusedError(f"{name} belongs to a pinned checkpoint. Unpin that first.")

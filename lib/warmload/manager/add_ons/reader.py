@@ -16,6 +16,7 @@ from ...formats.weight_file import WeightFile
 from ...loader.hashing import HashJob
 from ...loader.load import Load
 from ...loader.scheduler import Priority
+from ...loader.stage_job import SLOW_SPEED
 from ...store.worth import HARD_DISK_SPEED
 from ...system import drives
 from ...system.identity import FileIdentity
@@ -27,8 +28,6 @@ from ..modules import names_used_as_module
 from ..roles import LORA, TEXT_ENCODER, VAE, AddOn
 from ..service import Service
 from .usage import Usage
-
-SLOW_SPEED = 600e6
 
 _KEPT_HASHES = 64
 _KEPT_HEADERS = 16

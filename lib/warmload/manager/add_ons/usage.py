@@ -68,6 +68,10 @@ class Usage:
         uses = self._uses.items()
         return [AddOn(u.role, path) for path, u in uses if u.speed and u.shares.get(checkpoint, 0) >= _USUAL_SHARE]
 
+    def slow(self) -> list[Path]:
+        """The latest first."""
+        return [path for path, use in sorted(self._uses.items(), key=lambda item: -item[1].at) if use.speed]
+
     def worths(self, due: Collection[Path] = ()) -> dict[Path, float]:
         """The reads that are `due` count already. A file that has yet to be read is taken to be on a hard disk."""
         uses, now = dict.fromkeys(due, Use("")) | self._uses, time.time()

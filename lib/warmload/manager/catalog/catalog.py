@@ -4,13 +4,15 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ...formats.damage import KNOWN_DAMAGE
+from ...system.links import LINKS_IN_USE, Links
 from ..roles import CHECKPOINT
 from .arrivals import SETTLE_SECONDS, Arrival
 from .facts import Facts, KnownFacts
-from .folder import Accepts, Found
+from .folder import Accepts, Found, Scan
+from .renames import renames
 from .watch import Folder, FolderWatch
 
 _TICK_SECONDS = 0.1
@@ -72,6 +74,7 @@ class Catalog:
     ) -> None:
         self.models: dict[str, Model] = {}
         self.known = KnownFacts(state_folder, role)
+        self.links = Links(folders)
         self._is_loading = is_loading
         self._is_working = is_working
         self._watches = [
@@ -86,6 +89,7 @@ class Catalog:
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
+        LINKS_IN_USE.append(self.links)
         self._stopped = threading.Event()
         self._threads = [
             threading.Thread(target=self._run, args=(folder, self._stopped), name="warmload-catalog", daemon=True)
@@ -97,6 +101,8 @@ class Catalog:
             watch.start()
 
     def stop(self) -> None:
+        if self.links in LINKS_IN_USE:
+            LINKS_IN_USE.remove(self.links)
         self._stopped.set()
         self._wake()
         for watch in self._watches:
@@ -126,13 +132,23 @@ class Catalog:
 
         _wait_until(is_known, seconds)
 
+    def usual_name(self, name: str) -> str:
+        """The one in the list, from any that leads to its file through links."""
+        relative = PurePosixPath(name)
+        if name in self.models or relative.as_posix() != name or relative.is_absolute() or ".." in relative.parts:
+            return name
+        paths = (watch.path / relative for watch in self._watches)
+        names = (self.links.name_of(usual) for path in paths if (usual := self.links.resolve(path)) != path)
+        return next((usual for usual in names if usual in self.models), None) or name
+
     def find(self, name: str) -> Model | None:
         """With its header read. A file that has only just been written gets a moment to show up and settle."""
-        if name not in self.models:
+        if self.usual_name(name) not in self.models:
             asked_at = time.monotonic()
             for watch in self._watches:
                 watch.look_again()
             _wait_until(lambda: name in self.models or all(w.scanned_at >= asked_at for w in self._watches), 3)
+        name = self.usual_name(name)
         _wait_until(lambda: name not in self._arrivals, SETTLE_SECONDS + 0.5)
         if (model := self.models.get(name)) is not None and (
             model.facts is None or model.facts.problem or model.damage
@@ -142,37 +158,34 @@ class Catalog:
 
     def _merge(self) -> None:
         with self._lock:
-            candidates: dict[str, list[tuple[FolderWatch, Found]]] = {}
-            scanned: set[FolderWatch] = set()
-            claimed: set[Path] = set()
-            for watch in self._watches:
-                scan = watch.scan
-                files = scan.files if scan else {}
-                # As in the hosts, the first folder names a file, and of two files with one name the later counts.
-                for name, found in files.items():
-                    if found.path not in claimed:
-                        candidates.setdefault(name, []).append((watch, found))
-                claimed.update(found.path for found in files.values())
-                if scan is not None:
-                    scanned.add(watch)
+            scans = {watch: scan for watch in self._watches if (scan := watch.scan) is not None}
+            candidates, other_paths = _one_name_each(scans)
+            self.links.replace(other_paths)
+            settled = {name: model.found for name, model in self.models.items() if not model.is_arriving}
+            renamed = set(renames(settled, {name: each[-1][1] for name, each in candidates.items()}).values())
             models = {
-                name: self._updated(name, watch, found, tuple(other.path for _, other in hidden))
+                name: self._updated(name, watch, found, tuple(other.path for _, other in hidden), name in renamed)
                 for name, (*hidden, (watch, found)) in candidates.items()
             }
             self._arrivals = {name: arrival for name, arrival in self._arrivals.items() if name in models}
             self.models = dict(sorted(models.items(), key=lambda item: item[0].casefold()))
-            self._first_seen = scanned
+            self._first_seen = set(scans)
         self._wake()
 
     def _wake(self) -> None:
         for woken in self._woken.values():
             woken.set()
 
-    def _updated(self, name: str, watch: FolderWatch, found: Found, namesakes: tuple[Path, ...]) -> Model:
+    def _updated(
+        self, name: str, watch: FolderWatch, found: Found, namesakes: tuple[Path, ...], was_renamed: bool
+    ) -> Model:
         earlier, is_news = self.models.get(name), watch in self._first_seen
         if earlier is not None and (earlier.found, earlier.namesakes) == (found, namesakes):
             return earlier
-        if is_news and not found.problem and (earlier is None or earlier.found.version != found.version):
+        if was_renamed:
+            self._arrivals.pop(name, None)
+            self._urgent[name] = None
+        elif is_news and not found.problem and (earlier is None or earlier.found.version != found.version):
             self._arrivals[name] = Arrival(found)
             self._urgent[name] = None
         return Model(name, watch.path, found, self.known.of(found), name in self._arrivals, namesakes)
@@ -242,6 +255,29 @@ class Catalog:
             }
             if changed:
                 self.models = self.models | changed
+
+
+def _one_name_each(
+    scans: dict[FolderWatch, Scan],
+) -> tuple[dict[str, list[tuple[FolderWatch, Found]]], dict[Path, Path]]:
+    """The files of each name, of which the later counts, as in the hosts. And each other path with the usual one.
+
+    The first folder names a file, by a name that is no link to it if it has one.
+    """
+    candidates: dict[str, list[tuple[FolderWatch, Found]]] = {}
+    claimed: dict[object, Path] = {}
+    other_paths: dict[Path, Path] = {}
+    for watch, scan in scans.items():
+        other_paths |= scan.other_paths
+        by_rank = sorted(scan.files.items(), key=lambda item: (item[1].path in scan.linked_files, item[0]))
+        for name, found in by_rank:
+            content = found.real or found.path, found.path.suffix.lower(), *(shard.real for shard in found.shards)
+            if content not in claimed:
+                claimed[content] = found.path
+                candidates.setdefault(name, []).append((watch, found))
+            elif claimed[content] != found.path:
+                other_paths[found.path] = claimed[content]
+    return candidates, other_paths
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float) -> None:

@@ -1,5 +1,6 @@
 """One look through a models folder. It reads no file but the indexes of shards, and each of those once."""
 
+import heapq
 import os
 import stat
 import sys
@@ -12,7 +13,8 @@ from typing import NamedTuple
 from ...common.errors import CheckpointError
 from ...convert.output import UNFINISHED
 from ...formats.index import RANK_FILE, is_index, shards_in
-from ...system.drives import keeps_inodes, real_path
+from ...system.clutter import is_clutter
+from ...system.drives import can_write_in, keeps_inodes, real_path
 from ...system.identity import FileIdentity, listed_marks, stamp_of
 
 Accepts = Callable[[str], bool]  # Is given a file's name.
@@ -31,6 +33,19 @@ class Found(NamedTuple):
     is_unfinished: bool = False
     shards: tuple["Found", ...] = ()  # Those that are there. The size and the date then cover them all.
     mark: str = ""  # Tells apart files of one size and date, as far as a listing can.
+    real: str = ""  # Where its path leads.
+    file_id: int = 0  # It outlives a rename. Zero where a listing has none.
+    is_in_writable_folder: bool = True
+
+    @property
+    def key(self) -> tuple[int, int, int]:
+        """What a rename leaves as it is."""
+        return self.size, self.modified_ns, self.file_id
+
+    def is_like(self, file: FileIdentity) -> bool:
+        """Whether it is that version of that file, under any name, as far as a listing can tell."""
+        file_id = file.marks.born_ns if sys.platform == "win32" else file.marks.inode
+        return self.version == file.version and (file_id == self.file_id or not (file_id and self.file_id))
 
     @property
     def version(self) -> tuple[int, int]:
@@ -44,6 +59,8 @@ class Scan:
     files: dict[str, Found] = field(default_factory=dict)  # By the path below the folder, with forward slashes.
     problems: dict[str, str] = field(default_factory=dict)  # By subfolder. The folder itself is "".
     linked_folders: set[str] = field(default_factory=set)  # The real paths that links lead to.
+    other_paths: dict[Path, Path] = field(default_factory=dict)  # To a folder, with the path that it was read under.
+    linked_files: set[Path] = field(default_factory=set)
     folders_of_linked_files: set[str] = field(default_factory=set)
     unfinished_conversions: set[Path] = field(default_factory=set)
     device: int | None = None
@@ -51,7 +68,10 @@ class Scan:
 
 
 def scan_folder(folder: Path, accepts: Accepts) -> Scan:
-    """Links are followed, except into a loop. In place of a folder it takes a single file."""
+    """Links are followed, and each real folder is read once, under its own name if it has one here.
+
+    In place of a folder it takes a single file.
+    """
     scan = Scan()
     try:
         status = folder.stat()
@@ -60,7 +80,7 @@ def scan_folder(folder: Path, accepts: Accepts) -> Scan:
         return scan
     scan.device, scan.inode = status.st_dev, status.st_ino
     if stat.S_ISDIR(status.st_mode):
-        _walk(scan, folder, "", (real_path(folder),), accepts)
+        _walk(scan, folder, accepts)
         _gather_shards(scan.files)
     else:
         real = real_path(folder)
@@ -93,6 +113,7 @@ def _gather_shards(files: dict[str, Found]) -> None:
             modified_ns=max(file.modified_ns for file in (files[name], *shards)),
             is_unfinished=any(shard.is_unfinished for shard in shards),
             shards=shards,
+            file_id=0,
             mark=stamp_of(*(file.mark for file in (files[name], *shards))),
         )
     for name in (name for names in groups.values() for name in names):
@@ -107,22 +128,51 @@ def _listed_shards(index: Found) -> tuple[str, ...]:
         return ()
 
 
-def _walk(scan: Scan, folder: Path, prefix: str, real_parents: tuple[str, ...], accepts: Accepts) -> None:
+class _Subfolder(NamedTuple):
+    """A folder that has yet to be read."""
+
+    links: int  # On the way to it.
+    prefix: str
+    path: Path
+    real: str
+
+
+def _walk(scan: Scan, root: Path, accepts: Accepts) -> None:
+    waiting, read = [_Subfolder(0, "", root, real_path(root))], dict[str, Path]()
+    while waiting:
+        folder = heapq.heappop(waiting)
+        if (usual := read.setdefault(folder.real, folder.path)) is not folder.path:
+            scan.other_paths[folder.path] = usual
+            continue
+        if folder.links and os.path.dirname(folder.real) not in read:
+            scan.linked_folders.add(folder.real)
+        for name in _read(scan, folder, accepts):
+            real = real_path(folder.path / name)  # Unlike `is_symlink`, this also sees Windows' junctions.
+            links = folder.links + (real != os.path.join(folder.real, name))
+            heapq.heappush(waiting, _Subfolder(links, f"{folder.prefix}{name}/", folder.path / name, real))
+
+
+def _read(scan: Scan, subfolder: _Subfolder, accepts: Accepts) -> list[str]:
+    """Returns the names of its subfolders."""
+    (_, prefix, folder, real), subfolders = subfolder, []
     try:
         with os.scandir(folder) as listing:
-            entries = {entry.name: entry for entry in listing}
+            entries = {entry.name: entry for entry in listing if not is_clutter(entry.name)}
     except OSError as error:
         scan.problems[prefix] = _why_unreadable(error)
-        return
-    has_inodes = keeps_inodes(real_parents[-1])
+        return []
+    has_inodes, is_writable = keeps_inodes(real), can_write_in(folder)
     for name, entry in entries.items():
         is_model = accepts(name) or is_index(name)
         try:
             if entry.is_dir():
-                _enter(scan, folder / name, f"{prefix}{name}/", real_parents, accepts)
+                subfolders.append(name)
             elif is_model:
-                if found := _look_at(scan, folder / name, entry, real_parents[-1], has_inodes=has_inodes):
-                    scan.files[prefix + name] = found._replace(is_unfinished=name + _UNFINISHED_MARK in entries)
+                if found := _look_at(scan, folder / name, entry, real, has_inodes=has_inodes):
+                    is_unfinished = name + _UNFINISHED_MARK in entries
+                    scan.files[prefix + name] = found._replace(
+                        is_unfinished=is_unfinished, is_in_writable_folder=is_writable
+                    )
             elif UNFINISHED.fullmatch(name):
                 scan.unfinished_conversions.add(folder / name)
             elif entry.is_symlink() and not Path(name).suffix:
@@ -132,15 +182,7 @@ def _walk(scan: Scan, folder: Path, prefix: str, real_parents: tuple[str, ...], 
                 scan.files[prefix + name] = Found(folder / name, 0, 0, f"{name} is a link to a file that is not there.")
             elif not (is_model and isinstance(error, FileNotFoundError)):
                 scan.problems[f"{prefix}{name}{'' if is_model else '/'}"] = _why_unreadable(error)
-
-
-def _enter(scan: Scan, folder: Path, prefix: str, real_parents: tuple[str, ...], accepts: Accepts) -> None:
-    real = real_path(folder)  # Unlike `is_symlink`, this also sees Windows' junctions.
-    if real in real_parents:
-        return
-    if os.path.dirname(real) != real_parents[-1]:
-        scan.linked_folders.add(real)
-    _walk(scan, folder, prefix, (*real_parents, real), accepts)
+    return subfolders
 
 
 def _look_at(scan: Scan, path: Path, entry: os.DirEntry[str], real_folder: str, *, has_inodes: bool) -> Found | None:
@@ -150,6 +192,7 @@ def _look_at(scan: Scan, path: Path, entry: os.DirEntry[str], real_folder: str, 
     real = os.path.join(real_folder, entry.name)
     if entry.is_symlink():
         real = real_path(path)
+        scan.linked_files.add(path)
         has_inodes = keeps_inodes(real)
         scan.folders_of_linked_files.add(os.path.dirname(real))
     return _found(path, real, status, has_inodes=has_inodes) if stat.S_ISREG(status.st_mode) else None
@@ -157,7 +200,8 @@ def _look_at(scan: Scan, path: Path, entry: os.DirEntry[str], real_folder: str, 
 
 def _found(path: Path, real: str, status: os.stat_result, *, has_inodes: bool) -> Found:
     mark = stamp_of(*listed_marks(real, status, has_inodes=has_inodes))
-    return Found(path, status.st_size, status.st_mtime_ns, mark=mark)
+    file_id = status.st_ctime_ns if sys.platform == "win32" else status.st_ino * has_inodes  # There, its birth time.
+    return Found(path, status.st_size, status.st_mtime_ns, mark=mark, real=real, file_id=file_id)
 
 
 def _why_unreadable(error: OSError) -> str:

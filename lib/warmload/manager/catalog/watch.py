@@ -9,7 +9,7 @@ from pathlib import Path
 from ...convert.output import remove_leftovers
 from ...system.drives import real_path, storage_of
 from .events import Events
-from .folder import Accepts, Found, Scan, scan_folder
+from .folder import Accepts, Scan, scan_folder
 
 POLL_SECONDS = 3.0
 _QUIET_SECONDS = 0.2  # Between scans, since a download sends events without pause.
@@ -104,7 +104,7 @@ class FolderWatch:
             for name, found in earlier.files.items():
                 if name.startswith(prefix) and name not in scan.files:
                     why = f"The folder of {found.path.name} is unavailable. {problem}"
-                    scan.files[name] = Found(found.path, found.size, found.modified_ns, why, mark=found.mark)
+                    scan.files[name] = found._replace(problem=why, is_unfinished=False, shards=())
         return scan
 
     def _listen(self, events: Events, scan: Scan) -> None:

@@ -22,6 +22,7 @@ FREE_BYTES_LEFT = 5 * GIB
 _COPY = re.compile(r"warmload-[0-9a-f]{32}\.safetensors")
 # An unfinished copy's name has the size that it will reach, which reserves the room.
 _UNFINISHED = re.compile(r"(warmload-[0-9a-f]{32})\.(?:lock|(\d+)\.part)")
+_LOCK = "warmload.lock"
 _LOCK_SECONDS = 30
 
 
@@ -73,6 +74,15 @@ class StagingFolder:
             self._remove_leftovers()
             _remove_some(self._removable(), sum(copy.size for copy in self.copies()) - self.limit_bytes)
 
+    def empty(self) -> None:
+        """Removes our copies, and the folder if that leaves nothing."""
+        with self._locked():
+            self._remove_leftovers()
+            _remove_some(copies := self._removable(), sum(copy.size for copy in copies))
+        if set(os.listdir(self.path)) <= {_LOCK}:
+            (self.path / _LOCK).unlink(missing_ok=True)
+            self.path.rmdir()
+
     @contextmanager
     def writing(self, source: Path, nbytes: int) -> Iterator[io.FileIO]:
         """A file that gets the copy's name only if the block ends well."""
@@ -97,7 +107,7 @@ class StagingFolder:
 
     def _locked(self) -> FileLock:
         """Each copy's own lock is taken and removed only under this one."""
-        return FileLock(self.path / "warmload.lock", timeout=_LOCK_SECONDS)
+        return FileLock(self.path / _LOCK, timeout=_LOCK_SECONDS)
 
     def _tidy_after(self, claim: FileLock) -> None:
         claim.release()

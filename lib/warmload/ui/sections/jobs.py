@@ -1,4 +1,4 @@
-"""What the latest job waited for, and the earlier ones that waited."""
+"""The timelines of jobs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,28 +6,19 @@ from dataclasses import replace
 from ...common.units import format_bytes, format_seconds
 from ...manager.roles import TITLES
 from ...timing.timeline import FileRead, JobReport
-from .loads import SOURCES, render_phase, render_verdict
+from ...timing.verdicts import Verdict
+from .loads import SOURCES, render_phase
 from .markup import badge, moment, notice, text
-
-_EARLIER_JOBS = 8
-
-
-def render_job(jobs: Sequence[JobReport]) -> str:
-    if not jobs:
-        return ""
-    return (
-        '<section aria-labelledby="warmload_job_title"><h3 id="warmload_job_title">Last job</h3>'
-        f'<div class="warmload-headline">{_headline(jobs[0])}</div>{_details(jobs[0])}</section>'
-    )
+from .verdicts import render_verdict
 
 
-def render_earlier_jobs(jobs: Sequence[JobReport]) -> str:
+def render_jobs(jobs: Sequence[JobReport]) -> str:
     folds = "".join(
-        f'<details class="warmload-load" data-fold="job {job.started_at}">'
-        f'<summary data-key="job {job.started_at}">{_headline(job)}</summary>{_details(job)}</details>'
-        for job in [job for job in jobs[1:] if job.is_notable][:_EARLIER_JOBS]
+        f'<details class="warmload-load" data-key="job {job.started_at}">'
+        f"<summary>{_headline(job)}</summary>{render_job(job, job.verdicts)}</details>"
+        for job in jobs
     )
-    return folds and f"<p><b>Earlier jobs that waited for weights</b></p>{folds}"
+    return folds and f"<p><b>The last job, and earlier ones that waited for weights</b></p>{folds}"
 
 
 def _headline(job: JobReport) -> str:
@@ -39,14 +30,14 @@ def _headline(job: JobReport) -> str:
     )
 
 
-def _details(job: JobReport) -> str:
+def render_job(job: JobReport, verdicts: Sequence[Verdict]) -> str:
     scale = max(job.seconds, *(phase.seconds for phase in (*job.phases, *job.later_waits)))
     rows = [render_phase(phase, scale) for phase in job.phases]
     if job.later_waits:
         rows.append('<div class="warmload-together" role="row"><span role="cell">After sampling began:</span></div>')
     rows += [render_phase(replace(phase, start=0), scale) for phase in job.later_waits]
     return (
-        "".join([*map(notice, job.problems), *map(render_verdict, job.verdicts)])
+        "".join([*map(notice, job.problems), *map(render_verdict, verdicts)])
         + f'<div role="table" aria-label="The job\'s phases">{"".join(rows)}</div>'
         + "".join(map(_file, job.files))
     )

@@ -1,46 +1,31 @@
-"""Progress, verdicts, waterfalls and the plot."""
+"""The history of loads: their waterfalls and the plot."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...common.units import format_bytes, format_seconds, format_speed
 from ...timing.history import hit_rate
-from ...timing.recorder import Recorder
 from ...timing.report import LoadReport, Phase
-from ...timing.verdicts import Verdict, verdicts_on
+from ...timing.verdicts import Verdict
 from .markup import badge, button, moment, notice, quiet, text
+from .verdicts import render_verdict
 
 LOADS_A_PAGE = 8
 _PLOTTED_LOADS = 60
 SOURCES = {"disk": "Disk", "staged": "Staged", "ram": "RAM"}
 
 
-def render_running(recorder: Recorder | None, doing: str = "Loading", *, is_waiting: bool = False) -> str:
-    if recorder is None:
-        return ""
-    progress = recorder.progress
-    amount = f' value="{progress.done_bytes}" max="{progress.total_bytes}"' if progress and progress.total_bytes else ""
-    detail = str(progress) if progress else f"working for {format_seconds(recorder.elapsed)}"
-    if is_waiting:
-        detail = "paused while the web UI needs the disk"
-    return (
-        f'<div class="warmload-running"><span>{doing} <b>{text(recorder.checkpoint)}</b>: {detail}'
-        f'</span><progress aria-label="{doing}"{amount}></progress></div>'
-    )
-
-
-def render_latest(reports: Sequence[LoadReport]) -> str:
-    if not reports:
-        return quiet("No loads yet. Choose a checkpoint, and its timings appear here.")
-    return f'<div class="warmload-headline">{_headline(reports[0])}</div>{_judgement(reports[0], reports)}'
-
-
-def render_history(reports: Sequence[LoadReport], count: int) -> str:
+def render_history(reports: Sequence[LoadReport], count: int, judge: Callable[[LoadReport], list[Verdict]]) -> str:
     if not reports:
         return quiet("Nothing yet.")
     hits, loads = hit_rate(reports)
     rate = f"<p><b>{hits / loads:.0%}</b> from RAM: {hits} of the last {loads} loads.</p>" if loads else ""
     more = button("Show more loads", "more") if len(reports) > count else ""
-    return rate + _plot(reports) + "".join(_load(report, reports) for report in reports[:count]) + more
+    folds = "".join(
+        f'<details class="warmload-load" data-key="load {report.started_at}">'
+        f"<summary>{_headline(report)}</summary>{render_load(report, judge(report))}</details>"
+        for report in reports[:count]
+    )
+    return f"<div>{rate}{_plot(reports)}</div>{folds}{more}"
 
 
 def _outcome(report: LoadReport) -> tuple[str, str]:
@@ -62,15 +47,6 @@ def _headline(report: LoadReport) -> str:
     )
 
 
-def _judgement(report: LoadReport, history: Sequence[LoadReport]) -> str:
-    return notice(report.error) if report.error else "".join(map(render_verdict, verdicts_on(report, history)))
-
-
-def render_verdict(verdict: Verdict) -> str:
-    advice = f"<br>{text(verdict.advice)}" if verdict.advice else ""
-    return f'<p class="warmload-verdict" data-cause="{verdict.cause}"><b>{text(verdict.finding)}</b>{advice}</p>'
-
-
 def _plot(reports: Sequence[LoadReport]) -> str:
     plotted = [report for report in reports if not report.error][:_PLOTTED_LOADS][::-1]
     if len(plotted) < 2:
@@ -90,16 +66,10 @@ def _plot(reports: Sequence[LoadReport]) -> str:
     )
 
 
-def _load(report: LoadReport, history: Sequence[LoadReport]) -> str:
-    is_newest, key = report is history[0], f"load {report.started_at}"
-    remarks = ("" if is_newest and not report.error else _judgement(report, history)) + "".join(
-        map(quiet, report.notes)
-    )
-    return (
-        f'<details class="warmload-load" data-fold="{key}"{" open" * is_newest}>'
-        f'<summary data-key="{key}">{_headline(report)}</summary>{remarks}<div role="table" aria-label="Phases">'
-        f"{''.join(render_phase(phase, report.seconds) for phase in report.phases)}</div></details>"
-    )
+def render_load(report: LoadReport, verdicts: Sequence[Verdict]) -> str:
+    remarks = [notice(report.error) if report.error else "", *map(render_verdict, verdicts), *map(quiet, report.notes)]
+    phases = "".join(render_phase(phase, report.seconds) for phase in report.phases)
+    return f'{"".join(remarks)}<div role="table" aria-label="Phases">{phases}</div>'
 
 
 def render_phase(phase: Phase, total_seconds: float) -> str:

@@ -2,7 +2,10 @@
 
 import html
 import json
+import re
 import time
+
+_TAG_OR_FIGURE = re.compile(r"(<[^>]*>)|(?<![\w#.])\d[\d.]* (?:ms|s|bytes|[kMG]B(?:/s)?)\b")
 
 
 def text(words: str) -> str:
@@ -28,21 +31,35 @@ def button(
     *,
     label: str = "",
     key: str = "",
-    off: bool = False,
+    why_off: str | None = None,
     is_pressed: bool | None = None,
+    is_main: bool = False,
 ) -> str:
     """`subject` travels as JSON, which carries even a name that is not valid Unicode.
 
-    `key` finds the button again after a redraw. One that is `off` can still have the focus.
+    `key` tells a redraw that it is the same button. One that is off keeps the focus, and says why when pressed.
     """
-    subject_json = text(json.dumps(subject))
-    return (
-        f'<button type="button" data-action="{action}" data-subject="{subject_json}" '
-        f'data-key="{key or action} {subject_json}" aria-disabled="{str(off).lower()}"'
-        + (f' aria-label="{text(label)}"' if label else "")
-        + (f' aria-pressed="{str(is_pressed).lower()}"' if is_pressed is not None else "")
-        + f">{words}</button>"
-    )
+    attributes = {
+        "class": "warmload-main" if is_main else None,
+        "data-action": action,
+        "data-subject": json.dumps(subject),
+        "data-key": key or f"{action} {json.dumps(subject)}",
+        "aria-disabled": str(bool(why_off)).lower(),
+        "title": why_off,
+        "aria-label": label,
+        "aria-pressed": None if is_pressed is None else str(is_pressed).lower(),
+    }
+    written = "".join(f' {name}="{text(value)}"' for name, value in attributes.items() if value)
+    return f'<button type="button"{written}>{text(words)}</button>'
+
+
+def file_name(name: str) -> str:
+    return f'<span class="warmload-name">{text(name)}</span>'
+
+
+def with_unbroken_figures(markup: str) -> str:
+    """A number stays on one line with its unit."""
+    return _TAG_OR_FIGURE.sub(lambda found: found[1] or f'<span class="warmload-figure">{found[0]}</span>', markup)
 
 
 def moment(unix_time: float) -> str:

@@ -1,12 +1,14 @@
 """The table of one role's files, one page at a time."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from ...common.units import format_bytes, format_seconds
 from ...formats.contents import UNKNOWN
 from ...manager.roles import CHECKPOINT, TITLES
 from ...manager.rows import ACTIVE, COLD, QUEUED, READING, STAGED, STAGING, ModuleRow, Row
-from .markup import badge, button, moment, quiet, text
+from .markup import badge, button, file_name, moment, quiet, text
 
 ROWS_A_PAGE = 15
 _COLUMNS = {
@@ -19,14 +21,26 @@ _NOTABLE_SHARE = 0.05
 _BACKGROUND = {READING: "reading…", QUEUED: "queued", STAGING: "being staged…"}
 
 
+@dataclass(frozen=True)
+class Page:
+    """What the table shows."""
+
+    role: str
+    rows: Sequence[Row]
+    orphans: Sequence[str]  # Pins whose file has gone.
+    switches: Mapping[str, str]  # By name, how far its switch has come.
+    why_no_switch: str | None
+
+
 def render_roles(others: Sequence[str], chosen: str) -> str:
     """`others` are those for which the host has folders."""
     roles = [CHECKPOINT, *others] if others else []
     return "".join(button(f"{_capital(TITLES[role])}s", "role", role, is_pressed=role == chosen) for role in roles)
 
 
-def render_table(rows: Sequence[Row], role: str, order: str, *, descending: bool, if_empty: str) -> str:
-    if not rows:
+def render_table(page: Page, order: str, *, descending: bool, if_empty: str) -> str:
+    role = page.role
+    if not (page.rows or page.orphans):
         return quiet(if_empty)
 
     def heading(column: str, title: str) -> str:
@@ -35,9 +49,10 @@ def render_table(rows: Sequence[Row], role: str, order: str, *, descending: bool
 
     columns = {"name": _capital(TITLES[role]), **_COLUMNS} | ({"last_load": "Last load"} if role == CHECKPOINT else {})
     headings = "".join(heading(column, title) for column, title in columns.items())
+    rows = [*(_orphan(name, role, len(columns) - 2) for name in page.orphans), *(_row(row, page) for row in page.rows)]
     return (
         f'<table aria-label="{columns["name"]}s"><thead><tr>{headings}<th scope="col">Actions</th></tr></thead>'
-        f"<tbody>{''.join(_row(row, role) for row in rows)}</tbody></table>"
+        f"<tbody>{''.join(rows)}</tbody></table>"
     )
 
 
@@ -47,8 +62,8 @@ def render_pager(page: int, found: int, role: str) -> str:
         return f'<span class="warmload-quiet">{found} {TITLES[role]}{"s" * (found != 1)}</span>'
     return (
         f'<span class="warmload-quiet">{first} to {last} of {found}</span>'
-        + button("Previous", "turn", -1, off=not page)
-        + button("Next", "turn", 1, off=last == found)
+        + button("Previous", "turn", -1, why_off=None if page else "This is the first page.")
+        + button("Next", "turn", 1, why_off="This is the last page." if last == found else None)
     )
 
 
@@ -56,20 +71,29 @@ def _capital(title: str) -> str:
     return title[0].upper() + title[1:]
 
 
-def _row(row: Row, role: str) -> str:
-    trouble = row.problem or row.warning
-    name = f'<span class="warmload-name">{text(row.name)}</span>'
+def _tr(name: str, heading: str, cells: str) -> str:
+    return f'<tr data-key="{text(json.dumps(name))}"><th scope="row" tabindex="-1">{heading}</th>{cells}</tr>'
+
+
+def _orphan(name: str, role: str, empty_cells: int) -> str:
+    heading = f'{file_name(name)}<small class="warmload-problem">Its file has gone. The pin waits for it.</small>'
+    cells = [badge("missing", "Missing") + badge("pinned", "Pinned"), *[""] * empty_cells, _action("unpin", name, role)]
+    return _tr(name, heading, "".join(f"<td>{cell}</td>" for cell in cells))
+
+
+def _row(row: Row, page: Page) -> str:
+    trouble, name = row.problem or row.warning, file_name(row.name)
     name += f'<small class="warmload-problem">{text(trouble)}</small>' if trouble else ""
     name += "".join(map(_module, row.modules))
     cells = [
-        _state(row),
+        _state(row, page.switches.get(row.name)),
         _size(row),
         text(row.architecture),
         text(row.precision),
-        *([_last_load(row)] if role == CHECKPOINT else []),
-        _actions(row, role),
+        *([_last_load(row)] if page.role == CHECKPOINT else []),
+        _actions(row, page),
     ]
-    return f'<tr><th scope="row">{name}</th>{"".join(f"<td>{cell}</td>" for cell in cells)}</tr>'
+    return _tr(row.name, name, "".join(f"<td>{cell}</td>" for cell in cells))
 
 
 def _module(module: ModuleRow) -> str:
@@ -87,8 +111,8 @@ def _size(row: Row) -> str:
     return format_bytes(row.total_size) + f' <span class="warmload-quiet">{remark}</span>' * bool(remark)
 
 
-def _state(row: Row) -> str:
-    state = "incomplete" if row.incomplete else row.state
+def _state(row: Row, switch: str | None) -> str:
+    state = "incomplete" if row.incomplete and row.state != ACTIVE else row.state
     remarks = [
         "selected" if row.selected and row.state != ACTIVE else "",
         _BACKGROUND.get(row.background or "", ""),
@@ -96,7 +120,9 @@ def _state(row: Row) -> str:
         _in_page_cache(row),
         "staged" if row.staged and row.state != STAGED else "",
     ]
-    badges = badge(state, state.capitalize()) + badge("pinned", "Pinned") * row.pinned
+    badges = (badge("switching", switch) if switch else badge(state, state.capitalize())) + badge(
+        "pinned", "Pinned"
+    ) * row.pinned
     return f'{badges}<span class="warmload-quiet">{", ".join(filter(None, remarks))}</span>'
 
 
@@ -115,15 +141,30 @@ def _last_load(row: Row) -> str:
     return f'{outcome} <span class="warmload-quiet">{moment(row.last_load_at)}</span>'
 
 
-def _actions(row: Row, role: str) -> str:
-    def action(name: str, *, off: bool, key: str = "") -> str:
-        return button(name.capitalize(), name, row.name, label=f"{name.capitalize()} {row.name}", key=key, off=off)
+def _action(action: str, name: str, role: str, *reasons: str | None) -> str:
+    """The first of the reasons turns it off."""
+    words, why_off = action.capitalize(), next(filter(None, reasons), None)
+    subject, key = {"name": name, "role": role}, action.removeprefix("un")
+    return button(words, action, subject, label=f"{words} {name}", key=key, why_off=why_off)
 
-    is_bad, is_being_read = bool(row.problem), row.background in (READING, QUEUED)
-    return (
-        action("switch", off=is_bad or (row.selected and row.state == ACTIVE)) * (role == CHECKPOINT)
-        + action("preload", off=is_bad or row.cached or is_being_read)
-        + (action("unpin", off=False, key="pin") if row.pinned else action("pin", off=is_bad))
-        + action("evict", off=row.pinned or not (row.evictable_bytes or is_being_read))
-        + (action(row.conversion, off=False) if row.conversion else "")
+
+def _actions(row: Row, page: Page) -> str:
+    def action(name: str, *reasons: str | None) -> str:
+        return _action(name, row.name, page.role, *reasons)
+
+    is_being_read = row.background in (READING, QUEUED)
+    is_loaded = row.selected and row.state == ACTIVE and not page.switches
+    nothing_to_free = "Other models need what it has in RAM." if row.ram_bytes else "It has no copy in RAM."
+    return "".join(
+        [
+            action("switch", row.problem, page.why_no_switch, "It is loaded." * is_loaded) * (page.role == CHECKPOINT),
+            action("preload", row.problem, "It is in RAM." * row.cached, "It is being read." * is_being_read),
+            action("unpin") if row.pinned else action("pin", row.problem),
+            action(
+                "evict",
+                "It is pinned. Unpin it first." * row.pinned,
+                nothing_to_free * (not (row.evictable_bytes or is_being_read)),
+            ),
+            action(row.conversion) if row.conversion else "",
+        ]
     )

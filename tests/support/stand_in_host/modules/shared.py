@@ -7,7 +7,7 @@ from modules.shared_state import State
 
 class OptionInfo:
     def __init__(self, default, label, section, onchange):
-        self.default, self.onchange = default, onchange
+        self.default, self.section, self.onchange = default, section, onchange
 
     def info(self, text):
         return self
@@ -32,13 +32,15 @@ class Options:
 
     @property
     def data_labels(self):
-        return {name: SimpleNamespace(onchange=self.handlers.get(name)) for name in self.data}
+        return {name: SimpleNamespace(onchange=self.handlers.get(name)) for name in self.data} | self.labels
 
     def set(self, key, value):
         before, self.data[key] = self.data.get(key), value
         try:
             if value != before and key in self.handlers:
                 self.handlers[key]()
+            elif value != before and key in self.labels:
+                self.labels[key].onchange()
         except Exception as error:
             errors.display(error, f"changing setting {key} to {value}")
             self.data[key] = before

@@ -18,16 +18,17 @@ from ....common.errors import CheckpointError, is_out_of_memory
 from ....formats.foreign import is_safetensors
 from ....formats.nested import is_just_tensors, nested, tensors_in
 from ....formats.weight_file import PICKLE, SAFETENSORS, format_for
-from ....manager.add_ons.reader import SLOW_SPEED
+from ....loader.stage_job import SLOW_SPEED
 from ....manager.manager import Manager
 from ....manager.roles import LORA, UPSCALER, AddOn
+from ....system.links import Links
 from ....timing.log import explain
 from ....timing.recorder import Progress, Recorder
 from ....timing.report import READ
 from ....timing.timeline import FileRead
 from ...patches import Function, Patches
 from .. import settings
-from .folders import role_of
+from .folders import folders_of, role_of
 from .requests import add_on_at
 from .safe_open import SafeOpen
 
@@ -176,4 +177,7 @@ class AddOnReaders:
         evidence, wait = recorder.evidence, (recorder.source, recorder.elapsed, recorder.bytes_read)
         is_slow = recorder.source == "disk" and evidence.read_bytes < evidence.read_seconds * SLOW_SPEED
         storage = (evidence.storage, evidence.read_seconds) if is_slow else ("", 0.0)
-        self._service.jobs.note_file(FileRead(add_on.path.name, add_on.role, *wait, *storage))
+        listed_as = Links(folders_of(add_on.role)).name_of(add_on.path) or ""
+        if is_slow and listed_as:
+            self._service.jobs.paths[add_on.role, listed_as] = add_on.path
+        self._service.jobs.note_file(FileRead(add_on.path.name, add_on.role, *wait, *storage, listed_as))

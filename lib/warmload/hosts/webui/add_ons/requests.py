@@ -4,12 +4,12 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from modules import shared
 
 from ....manager.roles import CONTROLNET, LORA, UPSCALER, VAE, AddOn
+from ....system.identity import verified_usual_path
 
 _LORA_TAG = re.compile(r"<(?:lora|lyco):([^>]+)>")
 _CONTROLNET_LISTS = {  # The forks' built-in extension, and sd-webui-controlnet.
@@ -54,7 +54,7 @@ def lora_entry(name: str) -> Any:
 
 
 def add_on_at(role: str, filename: Any) -> AddOn:
-    return AddOn(role, Path(os.path.abspath(filename)))
+    return AddOn(role, verified_usual_path(os.path.abspath(filename)))
 
 
 def _tags(request: Any, prompt: Any) -> list[str]:

@@ -5,8 +5,11 @@ from modules import processing, sd_models, shared
 module_list = {}
 
 
-def make_checkpoint_manager_ui():
-    pass
+def checkpoint_change(name):
+    if sd_models.checkpoint_aliases[name] is not sd_models.checkpoint_aliases.get(shared.opts.sd_model_checkpoint):
+        shared.opts.set("sd_model_checkpoint", name)
+        shared.opts.save(shared.config_filename)
+        refresh_model_loading_parameters()
 
 
 def refresh_model_loading_parameters(*, refresh=True):

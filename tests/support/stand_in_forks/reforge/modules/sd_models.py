@@ -56,3 +56,7 @@ def load_model(checkpoint_info=None, already_loaded_state_dict=None, forced_relo
     sd_vae.load_vae(model)
     script_callbacks.model_loaded_callback(model)
     return model
+
+
+def reload_model_weights(sd_model=None, info=None, forced_reload=False):
+    return load_model(info, None, forced_reload)
