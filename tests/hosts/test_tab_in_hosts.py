@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import pytest
 from support import any_host
@@ -23,8 +24,6 @@ def poll(ui):
 
 
 def switch(ui, name):
-    if ui.manager.host.loads_on_selection:
-        ui.host.shared.opts.handlers["sd_model_checkpoint"] = lambda: ui.host.sd_models.reload_model_weights()
     assert post(ui, "switch", checkpoint=name).is_success
     wait_until(lambda: ui.manager.switcher.current is None)
     return ui.host.draw()
@@ -41,6 +40,18 @@ def test_switch_selects_and_loads_a_replaced_file(kind, tmp_path):
         wait_until(lambda: poll(ui)["dropdown"]["remark"] == "Its file has been replaced.")
         assert switch(ui, B) == expected[1]
         assert poll(ui)["dropdown"]["remark"] == ""
+
+
+def test_a_switch_outlives_a_job_that_puts_its_checkpoint_back(kind, tmp_path):
+    expected = any_host.stock_image(kind, 2)
+    with studio(kind, tmp_path) as ui:
+        with ui.host.call_queue.queue_lock:
+            assert post(ui, "switch", checkpoint=B).is_success
+            wait_until(lambda: ui.manager.switcher.current == B)
+            time.sleep(0.1)
+            ui.host.shared.opts.data["sd_model_checkpoint"] = A
+        wait_until(lambda: ui.manager.switcher.current is None)
+        assert ui.host.draw() == expected
 
 
 def test_a_renamed_model_stays_active_warm_and_hashed(kind, tmp_path, reads):

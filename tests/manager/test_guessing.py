@@ -16,7 +16,7 @@ from warmload.store import page_tier
 from warmload.system import page_cache
 from warmload.system.memory import SystemMemory
 from warmload.transfer import pacing
-from warmload.ui.sections.table import render_table
+from warmload.ui.sections.table import Page, render_table
 
 NAMES = A, B, C, D, E = [f"{name}.safetensors" for name in "abcde"]
 SIZE = 4 * 600 * 1024 * 2
@@ -230,9 +230,8 @@ def test_a_favourite_that_has_been_deleted_makes_way_for_the_next_likeliest(mode
 
 
 def state_of(host, name):
-    return render_table(
-        [row for row in host.manager.rows() if row.name == name], "checkpoint", "name", descending=False, if_empty=""
-    )
+    page = Page("checkpoint", [row for row in host.manager.rows() if row.name == name], [], {}, None)
+    return render_table(page, "name", descending=False, if_empty="")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

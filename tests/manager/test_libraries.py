@@ -1,6 +1,7 @@
 """Libraries as people keep them: with clutter, links and renames."""
 
 import os
+import shutil
 import sys
 
 import pytest
@@ -13,6 +14,7 @@ from warmload import Staging, WarmCache, load_file, load_into
 from warmload.convert.source import open_source
 from warmload.manager.catalog import folder
 from warmload.manager.catalog.catalog import Catalog
+from warmload.system.identity import FileIdentity
 
 A, B, C = (f"{name}.safetensors" for name in "abc")
 
@@ -150,3 +152,50 @@ def test_a_lost_folder_leaves_the_running_model_loaded_and_says_so(models, tmp_p
         assert states(host)[f"xl/{A}"] == "active"
         (tmp_path / "unplugged").rename(models)
         wait_until(lambda: not host.manager.running().remark)
+
+
+def test_a_rename_does_not_hide_an_overwrite_in_place(models):
+    path, cache = models / "xl" / A, WarmCache(10**8)
+    load_into(layer := torch.nn.Linear(64, 64), write(path, layer.state_dict()), cache=cache)
+    status = path.stat()
+    os.utime(write(path, torch.nn.Linear(64, 64).state_dict()), ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert cache.move(path, FileIdentity.of(path.rename(models / C))) is None
+
+
+def test_a_backup_is_not_taken_for_the_deleted_model(models, monkeypatch):
+    monkeypatch.setattr(folder, "keeps_inodes", lambda real: False)
+    shutil.copy2(models / "xl" / A, models / C)
+    with standalone(models) as host:
+        host.switch(f"xl/{A}")
+        (models / "xl" / A).unlink()
+        assert wait_until(lambda: host.manager.running().remark) == "Its file has gone."
+
+
+@needs_links
+def test_a_link_to_a_hidden_namesake_keeps_its_own_row(models, tmp_path):
+    (later := tmp_path / "later").mkdir()
+    write(later / A, weights(9, count=1))
+    (later / C).symlink_to(models / "xl" / A)
+    (catalog := Catalog([models / "xl", later], lambda name: name.endswith(".safetensors"), tmp_path)).start()
+    try:
+        catalog.wait_until_known(60)
+        assert (catalog.find(A).path, catalog.find(C).path) == (later / A, later / C)
+    finally:
+        catalog.stop()
+
+
+@needs_links
+def test_a_pin_ends_only_for_another_whole_file(models, tmp_path):
+    (link := models / C).symlink_to(target := write(tmp_path / C, weights(count=1)))
+    with standalone(models, state=tmp_path / "state") as host:
+        host.manager.pin(C)
+        wait_until((tmp_path / "state" / "pinned-files.json").exists)
+    link.unlink()
+    with standalone(models, state=tmp_path / "state") as host:
+        wait_until(lambda: "true" in (tmp_path / "state" / "pinned-files.json").read_text())
+        target.unlink()
+        link.symlink_to(target)
+        wait_until(lambda: C in host.manager._upkeep._follower.seen)
+        assert host.manager.pins.names == (C,)
+        write(target, weights(count=2))
+        wait_until(lambda: host.manager.pins.names == ())

@@ -132,6 +132,8 @@ def test_a_load_that_fails_while_another_looks_up_a_file_leaves_nothing_warm(pat
             wait([failing], timeout=0.2)
             return paths[1]
 
+        marks = file.marks._replace(changed_ns=-1)
+
     with ThreadPoolExecutor(1) as pool:
         failing = pool.submit(load)
         assert is_filling.wait(10)

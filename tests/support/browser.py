@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 from contextlib import contextmanager
 
 import pytest
@@ -10,25 +11,40 @@ import pytest
 WIDE, NARROW = {"width": 1366, "height": 768}, {"width": 400, "height": 768}
 MILLISECONDS = int(os.environ.get("WARMLOAD_TEST_MILLISECONDS", 60_000))
 
-_NO_EMULATION = dict.fromkeys(["color_scheme", "reduced_motion", "forced_colors", "contrast"], "null")  # For Firefox.
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 @contextmanager
-def launched(kind="chromium"):
+def launched():
     playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
-    others = {"chromium": "chromium-browser", "firefox": "firefox-esr"}
-    if (program := os.environ.get(kind.upper()) or shutil.which(kind) or shutil.which(others[kind])) is None:
-        pytest.skip(f"{kind} is neither on PATH nor named by {kind.upper()}")
     with playwright.sync_playwright() as driver:
-        if kind == "firefox":  # The channel is for an unpatched one.
-            yield driver.firefox.launch(executable_path=program, channel="moz-firefox")
-        else:
-            yield driver.chromium.launch(executable_path=program, args=_QUIET)
+        yield driver.chromium.launch(executable_path=_program("chromium", "chromium-browser"), args=_QUIET)
+
+
+@contextmanager
+def firefox(scratch):
+    """Through Mozilla's own driver, since playwright needs a patched Firefox."""
+    driver = pytest.importorskip("marionette_driver.marionette", reason="marionette_driver is not installed")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    options = {"headless": True, "gecko_log": str(scratch / "firefox.log"), "workspace": str(scratch)}
+    browser = driver.Marionette(
+        bin=_program("firefox", "firefox-esr"), port=port, prefs={"network.dns.disabled": True}, **options
+    )
+    try:
+        browser.start_session()
+        yield browser
+    finally:
+        browser.cleanup()
+
+
+def _program(name, other_name):
+    found = os.environ.get(name.upper()) or shutil.which(other_name) or shutil.which(name)
+    return found or pytest.skip(f"{name} is neither on PATH nor named by {name.upper()}")
 
 
 def new_window(browser, url, size=WIDE):
-    page = browser.new_page(viewport=size, **_NO_EMULATION)
+    page = browser.new_page(viewport=size)
     page.set_default_timeout(MILLISECONDS)
     # Gradio asks other hosts for fonts and scripts.
     page.route(lambda address: not address.startswith(url.partition("/?")[0]), lambda route: route.abort())

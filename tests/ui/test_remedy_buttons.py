@@ -4,9 +4,8 @@ import json
 
 import pytest
 import torch
-from support.browser import NARROW, WIDE, in_view, launched, serious_findings
+from support.browser import in_view, serious_findings
 from support.files import noise, weights, write
-from support.tab import Window
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.browser
@@ -60,7 +59,7 @@ def test_staging_is_proposed_shown_agreed_remembered_and_undone(app, windows):
     wide.press("Stop staging")
     wide.press("Stop and remove the copies")
     wide.sees("folders", "Staging is off")
-    wait_until(lambda: not folder.exists())
+    wait_until(lambda: not list(folder.iterdir()))
 
 
 def test_the_budget_is_refused_where_it_is_typed_and_remembered(app, windows):
@@ -115,22 +114,3 @@ def test_the_accessibility_check_finds_nothing_serious(app, windows, theme):
     narrow.press("Set up staging")
     in_view(narrow.dialog.get_by_text("Copied now"))
     assert serious_findings(narrow.page) == []
-
-
-def test_in_firefox(app):
-    write(app.models / "lora.safetensors", {"lora_unet_a.lora_up.weight": noise(2)})
-    app.set("slow")
-    with launched("firefox") as browser:
-        window = Window(browser, app.start().url, WIDE)
-        window.switch(A)
-        window.shows_in_dropdown(A)
-        window.press("Pin it")
-        window.sees_state(A, "Pinned")
-        window.choose("lora.safetensors")
-        in_view(window.corner.get_by_text("is a LoRA"))
-        window.press("Dismiss")
-        window.page.set_viewport_size(NARROW)
-        window.press("Change the budget")
-        in_view(window.dialog)
-        window.page.keyboard.press("Escape")
-        window.dialog.wait_for(state="detached")

@@ -156,14 +156,15 @@ class Staging:
         if (job := self.begin(file, as_stored(file.header, file.used_names), None, None)) is not None:
             job.finish()
 
-    def remove_all(self) -> int:
-        """Returns the bytes of the copies that could not be removed."""
+    def remove_all(self) -> bool:
+        """False if copies may be left: in use, another user's, or on a drive that is away."""
         self.cancel()
         self.wait(_SECONDS_TO_STOP)
+        if not if_responsive(lambda: os.path.isdir(self.folder.path)):
+            return False
         with suppress(OSError, NotImplementedError):
             self.folder.empty()
-        self._look()
-        return self.held_bytes
+        return not self._look()
 
     def _jobs(self) -> list[StageJob]:
         return [job for job in self.scheduler.jobs(StageJob) if job.folder is self.folder]

@@ -1,6 +1,7 @@
 """Keeping the cache and the pins in step with the files of one list."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ..common.errors import CheckpointError
@@ -27,10 +28,14 @@ class Follower:
     def step(self) -> dict[str, str]:
         """Returns the new names of renamed files, by the old."""
         self._gather_under_usual_paths()
-        before, after = self.seen, self._catalog.models
-        if after is before:
-            return {}
+        is_scanned, before, after = self._catalog.is_scanned, self.seen, self._catalog.models
+        renamed = {} if after is before else self._follow(before, after)
         self.seen = after
+        if is_scanned:
+            self._pins.check_files(after)
+        return renamed
+
+    def _follow(self, before: dict[str, Model], after: dict[str, Model]) -> dict[str, str]:
         renamed = renames(*({name: model.found for name, model in each.items()} for each in (before, after)))
         self._move({before[old].path: after[new].path for old, new in renamed.items()})
         gone = [model for name, model in before.items() if name not in after or after[name].found != model.found]
@@ -38,7 +43,7 @@ class Follower:
         for name in after.keys() - before.keys():  # A read may have failed while it was away.
             self._service.prefetcher.failures.pop(after[name].path, None)
         other_names = {name: usual for name in self._pins.names if (usual := self._catalog.usual_name(name)) != name}
-        self._pins.follow(before, after, other_names | renamed)
+        self._pins.rename(other_names | renamed)
         return other_names | renamed
 
     def _gather_under_usual_paths(self) -> None:
@@ -55,8 +60,9 @@ class Follower:
         held = {holding.file.path for holding in store.holdings()}
         files = {old: file for old, new in moves.items() if old in held and (file := _look_up(new))}
         for old, file in files.items():
-            if (earlier := store.move(old, file)) is not None:
-                self._host.note_rename(earlier, file)
+            with suppress(CheckpointError, OSError):
+                if (earlier := if_responsive(partial(store.move, old, file))) is not None:
+                    self._host.note_rename(earlier, file)
         for file in files.values():  # Afterwards, since two files may have swapped their names.
             store.drop_other_versions(file)
 

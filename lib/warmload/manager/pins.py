@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..common.state import StateFile
 from .catalog.catalog import Model
@@ -11,7 +11,16 @@ from .roles import CHECKPOINT, file_of
 
 FORMAT_VERSION = 1
 
-_Versions = dict[str, tuple[int, int]]  # By name.
+
+class _PinnedFile(NamedTuple):
+    """The file that a pin was last seen with."""
+
+    size: int
+    modified_ns: int
+    has_gone: bool
+
+
+_Files = dict[str, _PinnedFile]  # By name.
 
 
 class Pins:
@@ -20,10 +29,10 @@ class Pins:
     def __init__(self, state_folder: Path, role: str = CHECKPOINT) -> None:
         self.file: StateFile[list[str]] = StateFile(state_folder / file_of(role, "pins"), FORMAT_VERSION, _parse, [])
         self.names = tuple(self.file.read())  # The oldest first.
-        self._gone_file: StateFile[_Versions] = StateFile(
-            state_folder / file_of(role, "gone-pins"), FORMAT_VERSION, _parse_versions, {}
+        self._store: StateFile[_Files] = StateFile(
+            state_folder / file_of(role, "pinned-files"), FORMAT_VERSION, _parse_files, {}
         )
-        self._gone = self._gone_file.read() if self.names else {}
+        self._files = self._store.read() if self.names else {}
         self._lock = threading.RLock()
 
     def change(self, *, add: Collection[str] = (), remove: Collection[str] = ()) -> None:
@@ -33,23 +42,32 @@ class Pins:
         with self._lock:
             self.names = tuple(changed(self.names))
             self.file.update(changed)
-            self._note_gone({name: each for name, each in self._gone.items() if name not in (*add, *remove)})
+            self._note({name: file for name, file in self._files.items() if name not in (*add, *remove)})
 
-    def follow(self, before: Mapping[str, Model], after: Mapping[str, Model], renamed: Mapping[str, str]) -> None:
-        """A pin passes to a file that replaces its own, but not to one that later takes a name that was left free."""
+    def rename(self, renamed: Mapping[str, str]) -> None:
         with self._lock:
             if moved := {name: renamed[name] for name in self.names if name in renamed}:
                 self.change(add=list(moved.values()), remove=moved.keys() - moved.values())
-            back = {name for name in self._gone if name in after and not after[name].is_incomplete}
-            if others := [name for name in back if after[name].found.version != self._gone[name]]:
-                self.change(remove=others)
-            left = {name: before[name].found.version for name in self.names if name in before and name not in after}
-            self._note_gone({name: each for name, each in (left | self._gone).items() if name not in back})
 
-    def _note_gone(self, gone: _Versions) -> None:
-        if gone != self._gone:
-            self._gone = gone
-            self._gone_file.update(lambda stored: gone)
+    def check_files(self, models: Mapping[str, Model]) -> None:
+        """A pin passes to a file that replaces its own, but not to one that later takes a name that was left free."""
+        with self._lock:
+            files, taken = dict(self._files), []
+            for name in self.names:
+                model, earlier = models.get(name), files.get(name)
+                if model is None and earlier is not None:
+                    files[name] = earlier._replace(has_gone=True)
+                elif model is not None and model.facts is not None and not (model.found.problem or model.is_incomplete):
+                    files[name] = _PinnedFile(*model.found.version, has_gone=False)
+                    taken += [name] if earlier and earlier.has_gone and earlier[:2] != model.found.version else []
+            self._note(files)
+            if taken:
+                self.change(remove=taken)
+
+    def _note(self, files: _Files) -> None:
+        if files != self._files:
+            self._files = files
+            self._store.update(lambda stored: files)
 
 
 def _parse(names: Any) -> list[str]:
@@ -58,5 +76,5 @@ def _parse(names: Any) -> list[str]:
     return names
 
 
-def _parse_versions(stored: Any) -> _Versions:
-    return {name: (int(size), int(modified_ns)) for name, (size, modified_ns) in stored.items()}
+def _parse_files(stored: Any) -> _Files:
+    return {name: _PinnedFile(int(size), int(date), bool(has_gone)) for name, (size, date, has_gone) in stored.items()}

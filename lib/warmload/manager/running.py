@@ -45,6 +45,7 @@ def running_at(path: Path, loaded: FileIdentity | None, catalog: Catalog) -> Run
         return Running(name, Fate.UNAVAILABLE, model)
     if model is not None and (loaded is None or model.found.is_like(loaded)):
         return Running(name, Fate.UNCHANGED, model)
-    if loaded and (renamed := next((each for each in models.values() if each.found.is_like(loaded)), None)):
+    successors = (each for each in models.values() if path in each.earlier_paths)
+    if renamed := next((each for each in successors if loaded is None or each.found.is_like(loaded)), None):
         return Running(name, Fate.RENAMED, renamed)
     return Running(name, Fate.GONE if model is None else Fate.REPLACED, None)

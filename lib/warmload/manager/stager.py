@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from ..common.units import format_bytes
 from ..formats.shards import find_model
 from ..formats.weight_file import WeightFile, format_for
 from ..loader import stage_job
+from ..loader.staging import Staging
 from ..store.staged import folder as staged
 from ..system import drives, volumes
 from ..system.stalls import if_responsive
@@ -25,6 +27,7 @@ from .service import Service
 from .settings import DEFAULT_LIMIT_GB, STAGING_FOLDER, STAGING_LIMIT, parse_staging
 
 _SECONDS_BETWEEN_LOOKS = 60
+_SECONDS_FOR_A_LOOK = 0.3
 _MOST_FILES = 12  # Any others are staged at their next load.
 _LEAST_ROOM_BYTES = 2 * 10**9
 
@@ -43,6 +46,7 @@ class Preview(NamedTuple):
     folder: Path
     limit_bytes: int
     files: dict[Path, int]  # The most that each copy takes.
+    replaced: Staging | None  # In another folder, whose copies go.
 
 
 class Stager:
@@ -54,19 +58,27 @@ class Stager:
         self._catalog = catalog
         self._modules = modules
         self._usage = usage
-        self._answers: dict[Path, tuple[float, bool]] = {}  # By a slow file's folder.
+        self._answers: dict[Path, bool] = {}  # By a slow file's folder.
+        self._looks: dict[Path, tuple[threading.Thread, float]] = {}
 
     @property
     def why_frozen(self) -> str | None:
         return self._host.why_frozen(STAGING_FOLDER) or self._host.why_frozen(STAGING_LIMIT)
 
     def has_drive_for(self, path: Path) -> bool:
-        """Whether staging that file could be set up."""
-        asked_at, answer = self._answers.get(path.parent, (None, False))
-        if asked_at is None or time.monotonic() - asked_at > _SECONDS_BETWEEN_LOOKS:
-            answer = bool(if_responsive(lambda: _proposals([path])))
-            self._answers[path.parent] = time.monotonic(), answer
-        return answer and self.why_frozen is None and self._service.store.is_enabled
+        """Whether staging that file could be set up. A poll asks, so a stalled drive is waited for once, and briefly."""
+
+        def look() -> None:
+            self._answers[path.parent] = bool(_proposals([path]))
+
+        if self.why_frozen or not self._service.store.is_enabled:
+            return False
+        thread, began = self._looks.get(path.parent, (None, 0.0))
+        if thread is None or (time.monotonic() - began > _SECONDS_BETWEEN_LOOKS and not thread.is_alive()):
+            (thread := threading.Thread(target=look, name="warmload-read", daemon=True)).start()
+            self._looks[path.parent] = thread, time.monotonic()
+            thread.join(_SECONDS_FOR_A_LOOK)
+        return self._answers.get(path.parent, False)
 
     def proposals(self) -> list[Proposal]:
         self._require_allowed()
@@ -85,7 +97,9 @@ class Stager:
             raise RefusedError("Staging needs a folder, and a limit above zero.")
         if (files := if_responsive(lambda: self._files_for(folder, limit_bytes))) is None:
             raise RefusedError("The staging folder's drive, or that of the models, does not answer.")
-        return Preview(folder, limit_bytes, files)
+        earlier = self._service.staging
+        is_other = earlier and if_responsive(lambda: drives.real_path(earlier.folder.path) != drives.real_path(folder))
+        return Preview(folder, limit_bytes, files, earlier if is_other else None)
 
     def agree(self, typed_folder: str, typed_limit: str) -> Preview:
         preview = self.preview(typed_folder, typed_limit)
@@ -94,10 +108,9 @@ class Stager:
             tempfile.TemporaryFile(dir=preview.folder).close()
         except OSError as error:
             raise RefusedError(f"The staging folder cannot be written ({error.strerror}).") from None
-        earlier = self._service.staging
         self._host.change_settings({STAGING_LIMIT: typed_limit.strip(), STAGING_FOLDER: str(preview.folder)})
-        if earlier is not None and earlier.folder.path != preview.folder:
-            earlier.remove_all()
+        if preview.replaced is not None:
+            preview.replaced.remove_all()
         for path in preview.files if (staging := self._service.staging) else ():
             with suppress(CheckpointError):  # Its row says why.
                 assert staging is not None
@@ -110,12 +123,9 @@ class Stager:
         if (staging := self._service.staging) is None:
             raise RefusedError("Staging is off already.")
         self._host.change_settings({STAGING_FOLDER: ""})
-        left = staging.remove_all()
-        return "Staging is off" + (
-            f". {format_bytes(left)} of copies are in use, or another user's, and were left in {staging.folder.path}."
-            if left
-            else ", and its copies are removed."
-        )
+        if staging.remove_all():
+            return "Staging is off, and its copies are removed."
+        return f"Staging is off. Copies in {staging.folder.path} were out of reach or in use. You may delete them."
 
     def _require_allowed(self) -> None:
         if reason := self.why_frozen or (

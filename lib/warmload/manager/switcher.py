@@ -23,13 +23,13 @@ class Switcher:
         with self._lock:
             if self.current is None:
                 self.current = name
-                threading.Thread(target=self._run, name="warmload-switch", daemon=True).start()
+                threading.Thread(target=self._run, args=(name,), name="warmload-switch", daemon=True).start()
                 return None
             displaced, self.waiting = self.waiting, None if name == self.current else name
             return None if displaced == name else displaced
 
-    def _run(self) -> None:
-        while (name := self.current) is not None:
+    def _run(self, name: str | None) -> None:
+        while name is not None:
             before = self._log.reports
             try:
                 self._select(name)
@@ -38,4 +38,5 @@ class Switcher:
                     cause = str(error) if isinstance(error, RefusedError) else explain(error)
                     self._log.add(Recorder(name).finish(cause))
             with self._lock:
-                self.current, self.waiting = self.waiting, None
+                name = self.current = self.waiting
+                self.waiting = None

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+import torch
 from torch import Tensor
 
 from ..formats.contents import TEXT_ENCODER, part_of
@@ -14,6 +15,7 @@ from ..transfer.sources import RAM_DEPTH
 from ..transfer.spans import SPAN_BYTES, Span, plan_spans
 from ..transfer.writers import TensorWrite, write_on_cpu
 from .layout import Dtypes, can_serve, dtypes_of, layout_for
+from .samples import agrees_with
 
 BLOCK_BYTES = 16 * SPAN_BYTES  # A multiple, so that no span lies across two blocks.
 _LEAST_SHARE = 0.1  # Of a model that is kept in part.
@@ -64,6 +66,17 @@ class Entry:
         while block := self.blocks[index : index + 1]:
             yield block.pop()
             index += 1
+
+    def agrees_with(self, file: FileIdentity) -> bool:
+        """It reads samples of the file. Only a web UI knows where a pickle has its values."""
+        blocks = self.blocks  # Before the layout, which is cut back first.
+
+        def read(start: int, nbytes: int) -> Tensor:
+            index, offset = divmod(start, BLOCK_BYTES)
+            first = blocks[index][offset : offset + nbytes]
+            return first if len(first) == nbytes else torch.cat([first, blocks[index + 1][: nbytes - len(first)]])
+
+        return self.file.header.is_in_file and agrees_with(file, self.file.header, self.layout, read)
 
     def names_that_serve(self, wanted: Dtypes) -> frozenset[str]:
         kept, stored = self.layout, self.file.header.tensors

@@ -163,12 +163,15 @@ class RamStore:
 
     def move(self, path: Path, file: FileIdentity) -> FileIdentity | None:
         """What it has from `path` now stands for `file`, if that has the same content. Returns what it stood for."""
+        with self._lock:
+            entries = [e for e in self._entries if e.identity.path == path and e.identity.is_same_content(file)]
+        # A rename moves the change time, which is all that would tell of an overwrite in place.
+        entries = [e for e in entries if not e.is_filling and (e.identity.is_link_to(file) or e.agrees_with(file))]
         earlier = None
         with self._lock:
-            for entry in [e for e in self._entries if e.identity.path == path and not (e.users or e.is_filling)]:
-                if entry.identity.is_same_content(file):
-                    earlier, entry.file = entry.identity, replace(entry.file, identity=file)
-                    self._supersede(entry)
+            for entry in [entry for entry in entries if not entry.users and entry in self._entries]:
+                earlier, entry.file = entry.identity, replace(entry.file, identity=file)
+                self._supersede(entry)
         return earlier
 
     def drop_other_versions(self, file: FileIdentity) -> None:

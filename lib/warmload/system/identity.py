@@ -160,7 +160,8 @@ class FileIdentity:
         """Like `is_same_file`, also after a rename or through a link that leaves its format as it is."""
         mine, theirs = (file.marks._replace(target="", changed_ns=0) for file in (self, other))
         has_same_suffix = self.path.suffix.lower() == other.path.suffix.lower()
-        return self.version == other.version and mine == theirs and has_same_suffix
+        has_same_shards = [shard.stamp for shard in self.shards] == [shard.stamp for shard in other.shards]
+        return self.version == other.version and mine == theirs and has_same_suffix and has_same_shards
 
     def is_link_to(self, other: "FileIdentity") -> bool:
         """Whether both paths lead to one version of one file."""

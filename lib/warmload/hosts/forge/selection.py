@@ -39,12 +39,12 @@ class Selection(Choices):
         yield from super().wrappers()
         yield scripts.ScriptRunner, "run", _run_script
 
-    def select(self, info: Any, choice: str, is_outdated: bool) -> None:
+    def select(self, choice: str, is_outdated: bool) -> None:
         change = _entry().checkpoint_change
         has_presets = "preset" in inspect.signature(change).parameters  # Neo keeps a checkpoint for each.
-        change(choice, **{"preset": shared.opts.data.get("forge_preset")} if has_presets else {})
-        if is_outdated:
-            with call_queue.queue_lock:
+        with call_queue.queue_lock:
+            change(choice, **{"preset": shared.opts.data.get("forge_preset")} if has_presets else {})
+            if is_outdated:
                 sd_models.model_data.forge_hash = ""
                 _entry().refresh_model_loading_parameters()
 

@@ -33,14 +33,11 @@ class Choices:
     def __init__(self, in_loading_thread: Callable[[Callable[[], Any]], Any] = lambda call: call()) -> None:
         self._in_loading_thread = in_loading_thread
 
-    def select(self, info: Any, choice: str, is_outdated: bool) -> None:
-        """`choice` is its entry in the dropdown. It `is_outdated` if an earlier file of its name is running."""
-        was_selected = settings.selection() is info
-        if not was_selected:
-            shared.opts.set(CHECKPOINT_OPTION, choice)
-        else:
-            with call_queue.queue_lock:
-                self._in_loading_thread(lambda: sd_models.reload_model_weights(None, None, is_outdated))
+    def select(self, choice: str, is_outdated: bool) -> None:
+        """An entry of the dropdown. It `is_outdated` if an earlier file of its name is running."""
+        with call_queue.queue_lock:  # At its end, a running job may put back the checkpoint that it found.
+            shared.opts.set(CHECKPOINT_OPTION, choice, run_callbacks=False)
+            self._in_loading_thread(lambda: sd_models.reload_model_weights(None, None, is_outdated))
         shared.opts.save(shared.config_filename)
 
     def wrappers(self) -> Iterator[Wrapper]:

@@ -24,7 +24,7 @@ from . import settings
 from .add_ons import folders, lora_hashes
 from .foresight import Foresight
 from .hashes import Hashes, carry_over, disconnect_this_thread
-from .listing import Listing, listed, path_of
+from .listing import Listing, entry_at, path_of
 
 _NOT_CHECKPOINTS = (".vae.ckpt", ".vae.safetensors")
 _OUTDATED = (Fate.REPLACED, Fate.RENAMED)  # If a file has the running model's name.
@@ -33,7 +33,7 @@ _OUTDATED = (Fate.REPLACED, Fate.RENAMED)  # If a file has the running model's n
 class WebUiHost(Host):
     """A web UI's folders, dropdown and jobs, for the manager."""
 
-    select_entry: Callable[[Any, str, bool], None]  # Its loader's `Choices.select`.
+    select_entry: Callable[[str, bool], None]  # Its loader's `Choices.select`.
 
     def __init__(self, name: str, extensions: tuple[str, ...], service: Service, hashes: Hashes) -> None:
         self.limitations: list[str] = []
@@ -77,17 +77,16 @@ class WebUiHost(Host):
         return sorted(names) if self.sorts_choices else list(names)
 
     def choice_for(self, model: Model) -> str | None:
-        return self._choice_of(listed().get(model.path))
+        return self._choice_of(entry_at(model.path))
 
     def chosen(self) -> str | None:
         return None if shared.state.job or self.is_working() else self._choice_of(settings.selection())
 
     def select(self, name: str) -> None:
-        info = listed().get(self.manager.usable(name).path)
-        if (choice := self._choice_of(info)) is None:
+        if (choice := self.choice_for(self.manager.usable(name))) is None:
             raise RefusedError(f"The web UI no longer lists {name}.")
         running = self.manager.running()
-        self.select_entry(info, choice, running is not None and running.name == name and running.fate in _OUTDATED)
+        self.select_entry(choice, running is not None and running.name == name and running.fate in _OUTDATED)
 
     def settings(self) -> dict[str, str]:
         return settings.values()
@@ -125,7 +124,7 @@ class WebUiHost(Host):
 
     @contextmanager
     def hashing(self, file: FileIdentity) -> Iterator[HashJob | None]:
-        info = listed().get(file.path)
+        info = entry_at(file.path)
         job = self._hashes.begin(info, file) if info else None
         disconnect_this_thread()
         try:

@@ -42,6 +42,12 @@ def listed() -> dict[Path, Any]:
     return {_own_path(info): info for info in list(sd_models.checkpoints_list.values())}
 
 
+def entry_at(path: Path) -> Any:
+    """The host may list the file only under another path."""
+    entries = listed()
+    return entries.get(path) or next((info for own, info in entries.items() if usual_path(own) == path), None)
+
+
 def _own_path(info: Any) -> Path:
     return Path(info.filename).absolute()
 

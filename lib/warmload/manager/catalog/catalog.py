@@ -11,7 +11,8 @@ from ...system.links import LINKS_IN_USE, Links
 from ..roles import CHECKPOINT
 from .arrivals import SETTLE_SECONDS, Arrival
 from .facts import Facts, KnownFacts
-from .folder import Accepts, Found, Scan
+from .folder import Accepts, Found
+from .names import one_name_each
 from .renames import renames
 from .watch import Folder, FolderWatch
 
@@ -31,6 +32,7 @@ class Model:
     facts: Facts | None  # None until its header is read.
     is_arriving: bool = False
     namesakes: tuple[Path, ...] = ()  # In other models folders. This one hides them.
+    earlier_paths: tuple[Path, ...] = ()  # From which it was seen to be renamed.
 
     @property
     def path(self) -> Path:
@@ -137,9 +139,10 @@ class Catalog:
         relative = PurePosixPath(name)
         if name in self.models or relative.as_posix() != name or relative.is_absolute() or ".." in relative.parts:
             return name
-        paths = (watch.path / relative for watch in self._watches)
-        names = (self.links.name_of(usual) for path in paths if (usual := self.links.resolve(path)) != path)
-        return next((usual for usual in names if usual in self.models), None) or name
+        for usual in (self.links.resolve(watch.path / relative) for watch in self._watches):
+            if (model := self.models.get(self.links.name_of(usual) or "")) is not None and model.path == usual:
+                return model.name
+        return name
 
     def find(self, name: str) -> Model | None:
         """With its header read. A file that has only just been written gets a moment to show up and settle."""
@@ -159,12 +162,13 @@ class Catalog:
     def _merge(self) -> None:
         with self._lock:
             scans = {watch: scan for watch in self._watches if (scan := watch.scan) is not None}
-            candidates, other_paths = _one_name_each(scans)
+            candidates, other_paths = one_name_each(scans)
             self.links.replace(other_paths)
             settled = {name: model.found for name, model in self.models.items() if not model.is_arriving}
-            renamed = set(renames(settled, {name: each[-1][1] for name, each in candidates.items()}).values())
+            renamed = renames(settled, {name: each[-1][1] for name, each in candidates.items()})
+            origins = {name: self.models[old_name] for old_name, name in renamed.items()}
             models = {
-                name: self._updated(name, watch, found, tuple(other.path for _, other in hidden), name in renamed)
+                name: self._updated(name, watch, found, tuple(other.path for _, other in hidden), origins.get(name))
                 for name, (*hidden, (watch, found)) in candidates.items()
             }
             self._arrivals = {name: arrival for name, arrival in self._arrivals.items() if name in models}
@@ -177,18 +181,20 @@ class Catalog:
             woken.set()
 
     def _updated(
-        self, name: str, watch: FolderWatch, found: Found, namesakes: tuple[Path, ...], was_renamed: bool
+        self, name: str, watch: FolderWatch, found: Found, namesakes: tuple[Path, ...], renamed_from: Model | None
     ) -> Model:
         earlier, is_news = self.models.get(name), watch in self._first_seen
         if earlier is not None and (earlier.found, earlier.namesakes) == (found, namesakes):
             return earlier
-        if was_renamed:
+        earlier_paths = earlier.earlier_paths if earlier else ()
+        if renamed_from is not None:
+            earlier_paths = (*renamed_from.earlier_paths, renamed_from.path)
             self._arrivals.pop(name, None)
             self._urgent[name] = None
         elif is_news and not found.problem and (earlier is None or earlier.found.version != found.version):
             self._arrivals[name] = Arrival(found)
             self._urgent[name] = None
-        return Model(name, watch.path, found, self.known.of(found), name in self._arrivals, namesakes)
+        return Model(name, watch.path, found, self.known.of(found), name in self._arrivals, namesakes, earlier_paths)
 
     def _unread(self) -> list[Model]:
         return [model for model in self.models.values() if model.facts is None and not model.found.problem]
@@ -255,29 +261,6 @@ class Catalog:
             }
             if changed:
                 self.models = self.models | changed
-
-
-def _one_name_each(
-    scans: dict[FolderWatch, Scan],
-) -> tuple[dict[str, list[tuple[FolderWatch, Found]]], dict[Path, Path]]:
-    """The files of each name, of which the later counts, as in the hosts. And each other path with the usual one.
-
-    The first folder names a file, by a name that is no link to it if it has one.
-    """
-    candidates: dict[str, list[tuple[FolderWatch, Found]]] = {}
-    claimed: dict[object, Path] = {}
-    other_paths: dict[Path, Path] = {}
-    for watch, scan in scans.items():
-        other_paths |= scan.other_paths
-        by_rank = sorted(scan.files.items(), key=lambda item: (item[1].path in scan.linked_files, item[0]))
-        for name, found in by_rank:
-            content = found.real or found.path, found.path.suffix.lower(), *(shard.real for shard in found.shards)
-            if content not in claimed:
-                claimed[content] = found.path
-                candidates.setdefault(name, []).append((watch, found))
-            elif claimed[content] != found.path:
-                other_paths[found.path] = claimed[content]
-    return candidates, other_paths
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float) -> None:

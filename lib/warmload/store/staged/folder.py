@@ -75,13 +75,12 @@ class StagingFolder:
             _remove_some(self._removable(), sum(copy.size for copy in self.copies()) - self.limit_bytes)
 
     def empty(self) -> None:
-        """Removes our copies, and the folder if that leaves nothing."""
+        """Removes our copies, and the lock if that is all that is left."""
         with self._locked():
             self._remove_leftovers()
             _remove_some(copies := self._removable(), sum(copy.size for copy in copies))
-        if set(os.listdir(self.path)) <= {_LOCK}:
-            (self.path / _LOCK).unlink(missing_ok=True)
-            self.path.rmdir()
+        if os.listdir(self.path) == [_LOCK]:
+            (self.path / _LOCK).unlink()
 
     @contextmanager
     def writing(self, source: Path, nbytes: int) -> Iterator[io.FileIO]:

@@ -4,20 +4,15 @@ import os
 import sys
 import zlib
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-import torch
-
 from ...common.errors import explaining_os_errors
-from ...formats.header import StoredTensor
 from ...formats.weight_file import format_for
-from ...system.files import open_for_reading, read_at
-from ...system.identity import SHARD_STRIDE, FileIdentity
+from ...system.identity import FileIdentity
 from ...system.stalls import unless_stalled
+from ..samples import agrees_with, read_bytes
 from .copy import Copy, Original, encode_copy_header, read_copy
-
-_SAMPLED_TENSORS = 16
-_SAMPLED_ELEMENTS = 1024
 
 
 def migrated(copy: Copy, source: FileIdentity) -> Copy | None:
@@ -41,9 +36,7 @@ def _stands_for(copy: Copy, source: FileIdentity) -> bool:
         return False
     if not format_for(source.path.name).is_streamed:  # Only a web UI knows where a pickle has its values.
         return True
-    names = [name for name, tensor in copy.tensors.items() if tensor.nbytes]
-    step = max(1, -(-len(names) // _SAMPLED_TENSORS))
-    return all(_has_same_sample(copy, source, name) for name in names[::step])
+    return agrees_with(source, copy.source_header, copy.tensors, partial(read_bytes, copy.file.path))
 
 
 def _generation(source: FileIdentity) -> int:
@@ -53,23 +46,6 @@ def _generation(source: FileIdentity) -> int:
 
     files = [numbers(file.path) for file in (source, *source.shards)]
     return zlib.crc32(str(files).encode()) if source.shards else files[0][2]
-
-
-def _has_same_sample(copy: Copy, source: FileIdentity, name: str) -> bool:
-    kept, stored = copy.tensors[name], copy.source_header.tensors[name]
-    original = _sample(source.files[stored.start // SHARD_STRIDE].path, stored).to(kept.dtype)
-    return torch.equal(original.view(torch.uint8), _sample(copy.file.path, kept).view(torch.uint8))
-
-
-def _sample(path: Path, tensor: StoredTensor) -> torch.Tensor:
-    """Values from the tensor's middle."""
-    width = tensor.dtype.itemsize
-    elements = tensor.nbytes // width
-    count = min(elements, _SAMPLED_ELEMENTS)
-    offset, raw = tensor.start % SHARD_STRIDE + (elements - count) // 2 * width, bytearray(count * width)
-    with open_for_reading(path) as file:
-        read_at(file, path, offset, memoryview(raw))
-    return torch.frombuffer(raw, dtype=torch.uint8).view(tensor.dtype)
 
 
 def _rewrite_header(copy: Copy, source: FileIdentity) -> None:

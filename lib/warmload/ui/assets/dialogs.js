@@ -40,7 +40,7 @@ function dialogsIn(panel, ask) {
     }
 
     function unstage(folder) {
-        const words = `This removes Warmload's copies from ${folder}. The models themselves stay.`;
+        const words = `This removes Warmload's copies from ${folder}. The models themselves stay. A web UI that shares the folder loses its copies too.`;
         return confirm("Stop staging?", words, "Stop and remove the copies", () => ask("/unstage", {remove: true}));
     }
 

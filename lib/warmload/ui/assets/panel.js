@@ -52,14 +52,17 @@ function startPanel(config) {
     async function poll() {
         clearTimeout(timer);
         const thisPoll = ++latestPoll;
-        if (!document.hidden) {
+        try {
+            if (document.hidden) return;
             const parameters = new URLSearchParams({...query, shown: isShown(), seen: Object.values(digests).join(",")});
             const answer = await ask(`?${parameters}`, null, SECONDS_FOR_AN_ANSWER).catch((error) => error);
             if (thisPoll !== latestPoll) return;
             showLoss(answer instanceof Error ? answer.message : null);
             if (!whyLost) show(answer);
+        } finally {
+            const pace = isShown() || section("running").firstChild ? "lively" : "quiet";
+            if (thisPoll === latestPoll) timer = setTimeout(poll, POLL_MILLISECONDS[pace]);
         }
-        timer = setTimeout(poll, POLL_MILLISECONDS[isShown() || section("running").firstChild ? "lively" : "quiet"]);
     }
 
     async function press(event) {

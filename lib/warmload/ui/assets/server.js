@@ -29,8 +29,9 @@ function connect(config) {
         } catch {
             throw new Error("The server does not answer.");
         }
-        const answer = await response.json().catch(() => null);
+        const answer = await response.json().catch(() => undefined);
         if (!response.ok) throw new Error(answer?.detail ?? `The server answered ${response.status}.`);
+        if (answer === undefined) throw new Error("The server does not answer."); // Or a proxy has, in its place.
         return answer;
     };
 }

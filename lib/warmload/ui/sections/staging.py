@@ -26,7 +26,9 @@ def staging_form(manager: Manager) -> dict[str, Any]:
 
 def describe_preview(preview: Preview) -> list[str]:
     files = ", ".join(f"{path.name} ({format_bytes(size)})" for path, size in preview.files.items())
+    removal = [f"The copies in {preview.replaced.folder.path} are removed."] if preview.replaced else []
     return [
+        *removal,
         f"Copied now: {files}." if files else "Nothing is copied now.",
         f"Any file from a slow drive is copied when it is next read, up to {format_bytes(preview.limit_bytes)} in all. "
         "The originals stay. Nothing is written until you agree.",

@@ -9,7 +9,7 @@ from ...timing import report as kinds
 from ...timing import timeline
 from ...timing.report import LoadReport, Phase
 from ...timing.timeline import JobReport
-from ...timing.verdicts import Verdict
+from ...timing.verdicts import WORTH_SECONDS, Verdict
 from .jobs import render_job
 from .loads import SOURCES, render_load
 from .markup import badge, file_name, moment, notice, quiet, text
@@ -25,11 +25,11 @@ _SHARES = {  # By kind of phase, its words and its colour.
     kinds.BUILD: ("Building the model", 3),
     kinds.HASH: ("Hashing", 5),
     kinds.HOST: ("The web UI's steps", 4),
-    kinds.EXTENSION: ("Extensions", 5),
-    timeline.QUEUE: ("In the queue", 6),
+    kinds.EXTENSION: ("Extensions", 7),
+    timeline.QUEUE: ("In the queue", 8),
     timeline.MERGE: ("Merging LoRAs", 2),
-    timeline.MOVE: ("Moving weights", 2),
-    timeline.ENCODE: ("Encoding the prompt", 4),
+    timeline.MOVE: ("Moving weights", 9),
+    timeline.ENCODE: ("Encoding the prompt", 10),
 }
 _OTHER = ("Other", 6)
 _SHARE_FOR_A_LABEL = 0.15
@@ -58,15 +58,17 @@ def _of_job(manager: Manager, job: JobReport, loads: list[LoadReport]) -> str:
     files += [_source(file.source, file.name) for file in job.files if file.role != timeline.CHECKPOINT]
     later = sum(phase.seconds for phase in job.later_waits)
     until = f"from Generate to {'the first step' if job.has_sampled else 'its end'}"
-    until += f", and {format_seconds(later)} in mid-job" * bool(later)
-    top = _headline(job.seconds, until, job.started_at, files) + _shares(list(_with_loads_opened(job, loads)))
+    if later:
+        until = f"in all: {format_seconds(job.seconds)} {until}, and {format_seconds(later)} in mid-job"
+    top = _headline(job.seconds + later, until, job.started_at, files) + _shares(list(_with_loads_opened(job, loads)))
     verdicts = [*job.verdicts, *(verdict for load in loads[:_NAMED_FILES] for verdict in manager.advisor.on_load(load))]
     worthy = sorted((each for each in verdicts if each.cause != "none"), key=lambda each: -each.saving_seconds)
     details = render_job(job, []) + "".join(
         f"<p><b>The load of {file_name(load.checkpoint)}</b></p>{render_load(load, [])}"
         for load in loads[:_NAMED_FILES]
     )
-    nothing = Verdict("none", "Nothing worth fixing.")
+    has_merged = job.seconds_of(timeline.MERGE) >= WORTH_SECONDS
+    nothing = Verdict("none", "Nothing worth fixing." + " LoRAs are merged once after each change." * has_merged)
     return _summary(
         manager, top + "".join(map(notice, job.problems)), worthy or ([] if job.problems else [nothing]), details
     )

@@ -34,8 +34,10 @@ class Options:
     def data_labels(self):
         return {name: SimpleNamespace(onchange=self.handlers.get(name)) for name in self.data} | self.labels
 
-    def set(self, key, value):
+    def set(self, key, value, run_callbacks=True):
         before, self.data[key] = self.data.get(key), value
+        if not run_callbacks:
+            return
         try:
             if value != before and key in self.handlers:
                 self.handlers[key]()
