@@ -1,5 +1,9 @@
+import os
+from pathlib import Path
+
 import pytest
 from support.browser import choose, in_view, launched, new_window, open_page, scrolled_to, wait_until
+from support.waiting import wait_until as wait_for
 
 pytestmark = pytest.mark.browser
 
@@ -109,6 +113,30 @@ def test_a_budget_from_the_tab_outlives_apply_in_settings(warm):
             open_tab(page, "Settings")
             page.locator("#settings_submit").click()
             page.get_by_text("settings changed").wait_for()
-            assert warm.option("warmload_ram_budget") == "7 GB"
+            assert warm.get("/warmload/v1/panel")["settings"]["warmload_ram_budget"] == "7 GB"
         finally:
             warm.set(warmload_ram_budget="Automatic")
+
+
+def test_switch_loads_a_file_that_has_replaced_the_running_one(warm, checkpoints):
+    first, second = (Path(warm.checkpoints()[name]["filename"]) for name in checkpoints[:2])
+    own = first.with_name("tab-test.safetensors")
+    warm.select(checkpoints[1])
+    expected = warm.draw().pixels
+    os.link(first, own)
+    try:
+        wait_for(lambda: own.name in warm.checkpoints())
+        with open_page(warm.url) as page:
+            open_tab(settled(page))
+            warm.load(own.name)
+            os.link(second, own.with_suffix(".new"))
+            own.with_suffix(".new").replace(own)
+            in_view(page.locator("[data-section=loaded]").get_by_text("Its file has been replaced"))
+            page.locator("#warmload_search").fill(own.name)
+            page.locator(f'[aria-label="Switch {own.name}"][aria-disabled=false]').click()
+            page.wait_for_timeout(2000)
+            assert warm.draw().pixels == expected
+            scrolled_to(page.locator("#warmload_panel tbody .warmload-active"))
+    finally:
+        warm.select(checkpoints[0])
+        own.unlink()

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 from support import any_host
@@ -29,7 +30,7 @@ def switch(ui, name):
     return ui.host.draw()
 
 
-def test_switch_selects_and_loads_a_replaced_file(kind, tmp_path):
+def test_switch_selects_and_loads_a_replaced_file(kind, tmp_path, monkeypatch):
     expected = [any_host.stock_image(kind, seed) for seed in (2, 3)]
     with studio(kind, tmp_path) as ui:
         assert switch(ui, B) == expected[0]
@@ -38,7 +39,10 @@ def test_switch_selects_and_loads_a_replaced_file(kind, tmp_path):
         (tmp_path / "new").write_bytes(any_host.content(kind, 3))
         os.replace(tmp_path / "new", tmp_path / "checkpoints" / B)
         wait_until(lambda: poll(ui)["dropdown"]["remark"] == "Its file has been replaced.")
-        assert switch(ui, B) == expected[1]
+        prompts = ["encoded by the earlier file", None]
+        request = SimpleNamespace(cached_c=prompts)
+        monkeypatch.setattr(ui.host.processing, "StableDiffusionProcessingTxt2Img", request, raising=False)
+        assert (switch(ui, B), prompts[0]) == (expected[1], None)
         assert poll(ui)["dropdown"]["remark"] == ""
 
 

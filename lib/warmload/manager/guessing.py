@@ -1,7 +1,6 @@
 """Reading, unasked, what the user will likely want: after a start, a switch or a job."""
 
 from ..loader.scheduler import Priority
-from ..system import heap
 from .add_ons.demand import Demand
 from .catalog.catalog import Catalog
 from .host import Host
@@ -47,8 +46,6 @@ class Guessing:
             service.prefetcher.cancel(lambda job: job.priority is Priority.GUESS and job.path not in paths)
         if not self._tries or (has_finished and self._tries < _TRIES):
             self._tries += 1
-            if has_finished and any(not holding.is_warm for holding in service.store.holdings()):
-                heap.trim()  # Merging LoRAs leaves much of the web UI's RAM free, but not available.
             if service.reads_ahead:
                 self._demand.guess([*(choice.name for choice in guesses), *self._selected_names()])
             for choice in guesses:

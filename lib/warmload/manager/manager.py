@@ -152,7 +152,8 @@ class Manager:
         must_wait = self.service.is_loading() or self.host.is_working() or self.switcher.current not in (None, name)
         is_under_way, displaced = self.switcher.current == name, self.switcher.request(name)
         if not self.host.loads_on_selection:
-            return f"{name} {'will be selected after this job' if must_wait else 'is selected'}. It loads at the next Generate."
+            selected = "will be selected after this job" if must_wait else "is selected"
+            return f"{name} {selected}. It loads at the next Generate."
         instead = f", in place of {displaced}" if displaced else ""
         return f"{name} {'loads next' if must_wait and not is_under_way else 'is being loaded'}{instead}."
 

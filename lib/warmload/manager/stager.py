@@ -66,7 +66,7 @@ class Stager:
         return self._host.why_frozen(STAGING_FOLDER) or self._host.why_frozen(STAGING_LIMIT)
 
     def has_drive_for(self, path: Path) -> bool:
-        """Whether staging that file could be set up. A poll asks, so a stalled drive is waited for once, and briefly."""
+        """Whether that file could be staged. A poll asks, so a stalled drive is waited for once, and briefly."""
 
         def look() -> None:
             self._answers[path.parent] = bool(_proposals([path]))

@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from modules import devices, processing, sd_models, shared
+from modules import devices, sd_models, shared
 from torch import Tensor, nn
 
 from ...formats.contents import part_of
@@ -104,12 +104,6 @@ def freeing_backups_afterwards(model: nn.Module) -> Iterator[None]:
     finally:
         if any(backup is not None for backup in backups):
             threading.Thread(target=backups.clear, name="warmload-free", daemon=False).start()
-
-
-def forget_cached_prompts() -> None:
-    """They are keyed on the checkpoint's list entry, which outlives a change of its file."""
-    for name in ("cached_c", "cached_uc", "cached_hr_c", "cached_hr_uc"):
-        getattr(processing.StableDiffusionProcessingTxt2Img, name)[0] = None
 
 
 def _usable(dtype: torch.dtype) -> torch.dtype:

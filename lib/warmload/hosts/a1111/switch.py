@@ -25,10 +25,11 @@ from ..patches import Function
 from ..webui import prediction
 from ..webui.hashes import Hashes
 from ..webui.pickles import read_pickle
+from ..webui.prompts import forget_cached_prompts
 from ..webui.transaction import Switch, SwitchCall
 from . import checks, placement
 from .request import ImageRequest
-from .state import MODEL_STATES, ModelState, forget_cached_prompts, freeing_backups_afterwards, remove_loras
+from .state import MODEL_STATES, ModelState, freeing_backups_afterwards, remove_loras
 
 StateDict = dict[str, Any]
 

@@ -20,6 +20,7 @@ from . import clients, settings
 from .hashes import Hashes
 from .listing import listed_name, path_of, path_of_module
 from .phases import HostTimer
+from .prompts import forget_cached_prompts
 
 SwitchT = TypeVar("SwitchT", bound="Switch")
 
@@ -116,6 +117,8 @@ class SwitchTransaction(Generic[SwitchT]):
                 raise
             finally:
                 call.has_touched |= switch.has_touched
+            if (file := recorder.checkpoint_file) is not None and self.service.loaded.get(file.path, file) != file:
+                forget_cached_prompts()
             self._manager.remember_modules(listed_name(call.info), list(map(path_of_module, call.modules)))
             return result
 

@@ -23,7 +23,8 @@ def render_jobs(jobs: Sequence[JobReport]) -> str:
 
 def _headline(job: JobReport) -> str:
     later = sum(phase.seconds for phase in job.later_waits)
-    facts = [f"{format_seconds(later)} more in mid-job" * bool(later), moment(job.started_at)]
+    files = ", ".join(file.name for file in job.files[:3]) + ", …" * (len(job.files) > 3)
+    facts = [f"{format_seconds(later)} more in mid-job" * bool(later), text(files), moment(job.started_at)]
     return (
         f"<b>{format_seconds(job.seconds)} from Generate to {'the first step' if job.has_sampled else 'its end'}</b>"
         f'<span class="warmload-quiet">{" · ".join(filter(None, facts))}</span>'
