@@ -30,10 +30,10 @@ class Turn(NamedTuple):
 
 def turn(host: WebUi, selection: Selection, following: Selection, steps: int, *, reads_ahead: bool) -> Turn:
     """`following` is running at the start."""
-    host.set(warmload_read_ahead=False)
+    host.set(warmload_read_ahead=False, warmload_ram_budget="0")  # An evicted model would not be read ahead.
+    host.set(warmload_ram_budget="Automatic")
     host.act("preload", selection)
     host.wait_until_quiet()
-    host.act("evict", following)
     drop_from_page_cache(*host.files(following))
     host.set(warmload_read_ahead=reads_ahead)
     began, reading = time.time(), []
