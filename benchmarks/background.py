@@ -3,7 +3,7 @@
 python benchmarks/background.py URL FIRST SECOND [--steps N]
 
 The two checkpoints take turns, so each is the likeliest after the other. Each image follows a warm switch, whose own
-time is left out. Choose --steps so that sampling lasts about as long as the read, since a longer image hides its cost.
+time is left out. The read costs the same at any --steps, so a short image shows it best.
 """
 
 import argparse
