@@ -86,7 +86,7 @@ class Window:
 
     def press(self, label):
         button = scrolled_to(self.button(label))
-        button.press("Enter") if self._by_keyboard else button.click(force=True)
+        button.press("Enter") if self._by_keyboard else button.click(force=button.is_disabled())
 
     def sees_state(self, name, state):
         scrolled_to(self.row(name).locator("td .warmload-badge", has_text=state))
@@ -95,9 +95,13 @@ class Window:
         return scrolled_to(self.section(section).get_by_text(words).first)
 
     def is_told(self, words, *, beside):
-        message, control = (in_view(each).bounding_box() for each in (self.message.filter(has_text=words), beside))
-        gaps = message["y"] - control["y"] - control["height"], control["y"] - message["y"] - message["height"]
-        assert 0 <= max(gaps) < 10
+        def is_beside():  # A redraw may move both between the two looks.
+            message, control = (each.bounding_box() for each in shown)
+            gaps = message["y"] - control["y"] - control["height"], control["y"] - message["y"] - message["height"]
+            return 0 <= max(gaps) < 10
+
+        shown = [in_view(each) for each in (self.message.filter(has_text=words), beside)]
+        wait_until(is_beside, 5)
 
     def switch(self, name):
         self.press(f"Switch {name}")
