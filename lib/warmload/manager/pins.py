@@ -44,6 +44,12 @@ class Pins:
             self.file.update(changed)
             self._note({name: file for name, file in self._files.items() if name not in (*add, *remove)})
 
+    def add(self, model: Model) -> None:
+        """With its file, which may go before the next check."""
+        with self._lock:
+            self.change(add=[model.name])
+            self._note(self._files | {model.name: _PinnedFile(*model.found.version, has_gone=False)})
+
     def rename(self, renamed: Mapping[str, str]) -> None:
         with self._lock:
             if moved := {name: renamed[name] for name in self.names if name in renamed}:

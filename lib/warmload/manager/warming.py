@@ -68,7 +68,8 @@ class Warming:
 
     def pin(self, model: Model) -> None:
         self._require_room(model, "pinned")
-        self.change_pins(add=[model.name])
+        self.pins.add(model)
+        self.apply_pins()
         self._read_pinned(model, self._pinned_files()[model.name], retries=True)
 
     def evict(self, model: Model) -> None:

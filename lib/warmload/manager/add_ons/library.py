@@ -116,7 +116,7 @@ class Library:
 
     def pin(self, name: str) -> Model:
         model = self._with_room(name, "pinned")
-        self.pins.change(add=[model.name])
+        self.pins.add(model)
         self._apply_pins()
         self._reader.read_ahead(AddOn(self.role, model.path), Priority.PIN)
         return model
