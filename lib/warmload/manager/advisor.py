@@ -43,8 +43,9 @@ class Advisor:
 
     def on_load(self, report: LoadReport) -> list[Verdict]:
         history = self._service.log.reports
-        if all(verdict.cause == "none" for verdict in verdicts_on(report, history)):
-            return verdicts_on(report, history)
+        plain = verdicts_on(report, history)
+        if all(verdict.cause == "none" for verdict in plain):
+            return plain
         means, name = self._for_budget(report.checkpoint), self._catalog.usual_name(report.checkpoint)
         if (model := self._catalog.models.get(name)) is not None and not model.problem:
             means = self._for_checkpoint(model, means)

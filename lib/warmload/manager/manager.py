@@ -181,7 +181,7 @@ class Manager:
         """It stays warm for as long as any other would."""
         model = self.catalog.models.get(name) if name in self.pins.names else self.listed(name)
         with self._one_action_at_a_time:
-            self._warming.change_pins(remove=[model.name if model else name])
+            self._warming.unpin(model.name if model else name)
         return model
 
     def evict(self, name: str) -> Model:

@@ -1,6 +1,6 @@
 """Getting models into RAM before they are asked for, and keeping the pinned ones there."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -98,8 +98,8 @@ class Warming:
         self.modules.remember(name, modules)
         self.apply_pins()
 
-    def change_pins(self, *, add: Collection[str] = (), remove: Collection[str] = ()) -> None:
-        self.pins.change(add=add, remove=remove)
+    def unpin(self, name: str) -> None:
+        self.pins.change(remove=[name])
         self.apply_pins()
 
     def pin_add_ons(self, role: str, files: list[FileState]) -> None:
