@@ -93,3 +93,10 @@ def test_a_missing_file_and_a_folder(tmp_path):
 def test_a_quick_round_of_the_fuzzer(parser):
     outcomes = parser(count=4000, seed=0)
     assert min(outcomes["accepted"], outcomes["refused"]) > 100
+
+
+def test_a_known_header_is_parsed_again_only_if_its_bytes_differ(tmp_path):
+    file = FileIdentity.of(path := write(tmp_path / "a.safetensors", {"a": noise(4)}))
+    assert read_header(file) is read_header(file)
+    write(path, {"b": noise(4)})
+    assert list(read_header(file).tensors) == ["b"]  # Even where a file system shows no change.

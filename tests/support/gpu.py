@@ -85,6 +85,7 @@ class Gpu:
 
     def reset_counts(self):
         self.uploaded = self.downloaded = self.blocking_uploads = self.pageable_uploads = self.casts_on_cpu = 0
+        self.copy_calls = 0
         self.peak_bytes = self.allocated_bytes()
 
     def allocated_bytes(self):
@@ -137,12 +138,18 @@ class Gpu:
     # Operators
 
     def dispatch(self, operator, args, kwargs):
+        with self.lock:
+            self.copy_calls += operator in (_aten.copy_.default, _aten._foreach_copy_.default)
         if torch.is_inference_mode_enabled():  # In other modes, torch has already broken up `to` and its like.
             with _Allocations():
                 if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         if operator is _aten.copy_.default:
             return self._copy(*args, **kwargs)
+        if operator is _aten._foreach_copy_.default:  # Between two devices, torch too makes one copy of each.
+            for destination, source in zip(*args[:2], strict=True):
+                self._copy(destination, source, *args[2:], **kwargs)
+            return None
         target = kwargs.get("device")
         if operator is _aten._to_copy.default and target is not None and target.type != "meta":
             options = {name: kwargs[name] for name in ("dtype", "memory_format") if name in kwargs}

@@ -1,6 +1,8 @@
 """The real transfer code, on the stand-in GPU."""
 
 import gc
+import itertools
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +14,11 @@ from support.gpu import DEVICE
 from support.standalone import standalone
 
 from warmload import WarmCache, load_file, load_into
+from warmload.formats.shards import find_model
 from warmload.loader import load
-from warmload.store.entry import BLOCK_BYTES, Entry
+from warmload.store.entry import BLOCK_BYTES, Entry, Excerpt
 from warmload.system.raw import allocate
+from warmload.timing.recorder import Recorder
 from warmload.transfer import cuda, devices, page_locks
 from warmload.transfer.buffers import Buffer
 from warmload.transfer.pacing import FEW, MANY
@@ -224,3 +228,44 @@ def test_blocks_that_cannot_be_pinned_go_through_the_ring(checked_gpu, two_block
         load_into(module, path, cache=cache)
         assert (differences(module, tensors), checked_gpu.pageable_uploads) == ([], 0)
     assert list(checked_gpu.registered.values()) == [BLOCK_BYTES]
+
+
+def test_small_tensors_go_up_together(checked_gpu, tmp_path):
+    tensors, cache = weights(count=300, shape=(1000,)), WarmCache(10**9)
+    cache.may_pin, path = False, write(tmp_path / "a.safetensors", tensors)
+    for source in "disk", "ram":
+        destinations = {name: torch.empty_like(tensor, device=DEVICE) for name, tensor in tensors.items()}
+        checked_gpu.reset_counts()
+        load.Load(find_model(path), recorder := Recorder(""), cache).fill(destinations)
+        assert (recorder.source, checked_gpu.pageable_uploads, checked_gpu.blocking_uploads) == (source, 0, 0)
+        assert checked_gpu.copy_calls == 1
+        assert differences(destinations, tensors) == []
+
+
+def test_pages_that_are_not_locked_are_copied_by_several_threads_ahead_of_the_upload(
+    checked_gpu, two_blocks, monkeypatch
+):
+    (path, tensors), cache = two_blocks, WarmCache(10**9)
+    cache.may_pin = False
+    load_into(module_for(tensors, device=DEVICE), path, cache=cache)
+    holding, all_copying, arrivals = Buffer.holding, threading.Barrier(6, timeout=10), itertools.count()
+
+    def copy_together(buffer, raw):
+        if next(arrivals) < all_copying.parties:
+            all_copying.wait()
+        return holding(buffer, raw)
+
+    monkeypatch.setattr(Excerpt, "depth", all_copying.parties)
+    monkeypatch.setattr(Buffer, "holding", copy_together)
+    module = module_for(tensors, device=DEVICE)
+    checked_gpu.pinned.clear()
+    checked_gpu.reset_counts()
+    assert load_into(module, path, cache=cache).source == "ram"
+    assert (checked_gpu.uploaded, checked_gpu.pageable_uploads) == (cache.held_bytes, 0)
+    assert all_copying.parties <= len(checked_gpu.pinned) <= all_copying.parties + FEW
+    assert differences(module, tensors) == []
+
+
+def test_the_self_check_covers_the_upload_of_a_whole_span(gpu, monkeypatch):
+    monkeypatch.setattr(cuda.CudaWriter, "upload", lambda self, runs, raw: self.write([]))
+    assert devices.upload_method(DEVICE).failed_check

@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 MAX_DIMENSIONS = 64  # torch's own limit.
 MAX_TENSORS = 100_000  # An SDXL checkpoint has 2,515.
 _ZEROS_OF_A_DOWNLOAD = 16
+_KEPT_HEADERS = 8
+_KEPT_HEADER_BYTES = 1_000_000
 
 DATA_ALIGNMENT = 4096  # What direct reads need.
 
@@ -89,6 +92,12 @@ def read_header(file: FileIdentity) -> Header:
     """Reads the header and checks it against the file's size. No weights are read."""
     with explaining_os_errors(file.path):
         text = unless_stalled(file.path, lambda: _read_text(file))
+    return (_parse_known_header if len(text) <= _KEPT_HEADER_BYTES else parse_header)(file, text)
+
+
+@lru_cache(maxsize=_KEPT_HEADERS)
+def _parse_known_header(file: FileIdentity, text: bytes) -> Header:
+    """Parsing takes a twentieth of a load from fast storage. Only the very same bytes skip it."""
     return parse_header(file, text)
 
 

@@ -11,13 +11,14 @@ from ..formats.contents import TEXT_ENCODER, part_of
 from ..formats.weight_file import WeightFile
 from ..system.identity import FileIdentity
 from ..transfer.page_locks import is_page_locked
-from ..transfer.sources import RAM_DEPTH
 from ..transfer.spans import SPAN_BYTES, Span, plan_spans
+from ..transfer.threads import CORES
 from ..transfer.writers import TensorWrite, write_on_cpu
 from .layout import Dtypes, can_serve, dtypes_of, layout_for
 from .samples import agrees_with
 
 BLOCK_BYTES = 16 * SPAN_BYTES  # A multiple, so that no span lies across two blocks.
+_COPYING_THREADS = 8  # Pages that are not locked are copied ahead of the upload, and one core cannot fill the bus.
 _LEAST_SHARE = 0.1  # Of a model that is kept in part.
 
 
@@ -145,7 +146,7 @@ class Entry:
 class Excerpt:
     """Some tensors of an entry, as the source of one stream. They outlast the entry's being cut back."""
 
-    depth = RAM_DEPTH
+    depth = max(2, min(_COPYING_THREADS, CORES))
     is_in_ram = True
 
     def __init__(self, entry: Entry, names: Iterable[str]) -> None:
@@ -165,7 +166,8 @@ class Excerpt:
 
     def spans(self, *, must_fit_buffers: bool, lets_go: bool) -> list[Span]:
         """If it `lets_go` of each block once that is copied, a model can grow into the RAM that the cache gives up."""
-        spans = plan_spans(self._tensors, span_bytes=SPAN_BYTES if must_fit_buffers else BLOCK_BYTES)
+        span_bytes = min(2 * SPAN_BYTES, BLOCK_BYTES) if must_fit_buffers else BLOCK_BYTES
+        spans = plan_spans(self._tensors, span_bytes=span_bytes)
         self._spans_left = Counter(span.start // BLOCK_BYTES for span in spans if lets_go)
         return spans
 

@@ -48,9 +48,13 @@ def copy_bytes(address: int, raw: Tensor) -> None:
     ctypes.memmove(address, raw.data_ptr(), raw.numel())
 
 
+def is_aligned(raw: Tensor, dtype: torch.dtype) -> bool:
+    return not (raw.storage_offset() % dtype.itemsize or raw.data_ptr() % dtype.itemsize)
+
+
 def as_values(raw: Tensor, dtype: torch.dtype) -> Tensor:
     """Host bytes as elements of `dtype`, until this thread's next call. torch demands an alignment that files lack."""
-    if raw.storage_offset() % dtype.itemsize or raw.data_ptr() % dtype.itemsize:
+    if not is_aligned(raw, dtype):
         if len(getattr(_per_thread, "aligned", ())) < raw.numel():  # Fresh memory costs more than the copy.
             _per_thread.aligned = allocate(raw.numel())
         copy_bytes(_per_thread.aligned.data_ptr(), raw)

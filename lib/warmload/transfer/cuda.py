@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..system.raw import as_values, flat_bytes
 from .spans import BUFFER_BYTES
+from .whole import Runs
 from .writers import Fence, TensorWrite, write_elements
 
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
@@ -63,6 +64,14 @@ class CudaWriter:
         with self._lock, self._runtime.device(self._device), self._runtime.stream(self._stream):
             for write in writes:
                 self._upload(write)
+            fence: Fence = self._stream.record_event()
+        return fence
+
+    def upload(self, runs: Runs, raw: Tensor) -> Fence:
+        """A whole span that needs no cast, with one call."""
+        values = raw.view(runs.dtype).split_with_sizes(runs.counts)
+        with self._lock, self._runtime.device(self._device), self._runtime.stream(self._stream):
+            torch._foreach_copy_(runs.targets, values, non_blocking=True)
             fence: Fence = self._stream.record_event()
         return fence
 

@@ -23,6 +23,7 @@ from .writers import CpuWriter, PlainWriter, Writer
 _EDGE_VALUES = (65504.0, 65520.0, 1e30, -1e30, 6e-8, 2.9e-8, 3.1e-8, 1e-40, -0.0, 1 + 2**-11, 1 + 3 * 2**-11)
 _SHAPE = (96, 2048, 3, 3)  # Together the casts fill more spans than the ring has buffers.
 _Casts = Sequence[tuple[torch.dtype, torch.dtype, torch.memory_format]]
+_NO_CAST: _Casts = ((torch.float16, torch.float16, torch.contiguous_format),)  # A span of these goes up in one call.
 _USUAL_CASTS: _Casts = (
     (torch.float16, torch.float16, torch.contiguous_format),
     (torch.float32, torch.float16, torch.contiguous_format),
@@ -93,7 +94,7 @@ def _choose_method(device: torch.device) -> UploadMethod | None:
     if "[ZLUDA]" in runtime.get_device_name(device):
         return UploadMethod(False, "plain copy, because ZLUDA's asynchronous copies are unreliable")
     try:
-        if fault := _self_check(_USUAL_CASTS, device, runtime):
+        if fault := _self_check(_NO_CAST, device, runtime) or _self_check(_USUAL_CASTS, device, runtime):
             why = f"plain copy, because the self-check of fast uploads failed ({fault})"
             return UploadMethod(False, why, failed_check=True)
         if fault := _self_check(_FP8_CASTS, device, runtime):
@@ -123,7 +124,7 @@ def _first_wrong_cast(casts: _Casts, device: torch.device, runtime: Any) -> str 
         destinations[cast] = torch.empty(_SHAPE, dtype=dtype, device=device, memory_format=memory_format)
     spans = plan_spans(header_for(stored).tensors.values())
     transfer = Transfer(destinations, partial(CudaWriter, runtime=runtime))
-    Stream(TensorSource(stored), spans, transfer).run()
+    Stream(TensorSource(stored), spans, transfer, max_readers=1).run()
     for cast, destination in destinations.items():
         expected = stored[cast].to(destination.dtype)
         if not torch.equal(flat_bytes(destination.cpu().contiguous()), flat_bytes(expected)):

@@ -92,6 +92,7 @@ class FileSource:
         shard, start = divmod(span.start, SHARD_STRIDE)
         with self._paced(span):
             if not (self._pacer.direct and self._read_direct(shard, start - lead, lead + span.nbytes, buffer)):
+                lead ^= PAGE_BYTES // 2  # AMD's processors copy a fifth slower between equal offsets in two pages.
                 with self._handle(shard, direct=False) as file:
                     read_at(file, self._paths[shard], start, memory_at(buffer.data_ptr() + lead, span.nbytes))
         self._take_sample(span.start, span.end, buffer.data_ptr() + lead)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ from ..formats.header import Header, StoredTensor
 BUFFER_BYTES = 8 * MIB  # A power of two, since torch rounds pinned memory up to one.
 # A buffer holds two, since fast reads join them, widened to whole pages for a direct read.
 SPAN_BYTES = BUFFER_BYTES // 2 - 64 * KIB
+
+_KEPT_PLANS = 12
+_TENSORS_OF_KEPT_PLANS = range(100, 10_000)  # A smaller one costs nothing, and would push out a model's.
 
 
 class Piece(NamedTuple):
@@ -29,7 +33,7 @@ class Piece(NamedTuple):
 
 @dataclass
 class Span:
-    """One read. It may include unwanted bytes between its pieces."""
+    """One read. It may include unwanted bytes between its pieces. Loads share it, so none may change it."""
 
     start: int
     end: int
@@ -48,9 +52,14 @@ def plan_spans(tensors: Iterable[StoredTensor], *, bridge_bytes: int = 0, span_b
 
     Gaps of up to `bridge_bytes` are read through, where that is cheaper than seeking past them.
     """
+    in_order = tuple(sorted(tensors, key=attrgetter("start")))
+    return list((_cut_known if len(in_order) in _TENSORS_OF_KEPT_PLANS else _cut)(in_order, bridge_bytes, span_bytes))
+
+
+def _cut(tensors: tuple[StoredTensor, ...], bridge_bytes: int, span_bytes: int) -> list[Span]:
     spans: list[Span] = []
     position = 0
-    for tensor in sorted(tensors, key=attrgetter("start")):
+    for tensor in tensors:
         if tensor.start == tensor.end:
             continue
         if spans and 0 < tensor.start - position <= bridge_bytes:
@@ -59,6 +68,9 @@ def plan_spans(tensors: Iterable[StoredTensor], *, bridge_bytes: int = 0, span_b
         _extend(spans, tensor, span_bytes, wanted=True)
         position = tensor.end
     return spans
+
+
+_cut_known = lru_cache(maxsize=_KEPT_PLANS)(_cut)  # Files of one architecture share a plan for their copies in RAM.
 
 
 def plan_raw_spans(start: int, end: int) -> list[Span]:

@@ -102,7 +102,8 @@ class Stream:
 
     def _fetch(self, span: Span) -> None:
         depth, is_in_ram = self._depth, self._source.is_in_ram
-        buffer = self._ring.take(size=depth + (1 if is_in_ram else FEW))
+        is_free_at_once = is_in_ram and self.transfer.gpu is None  # Otherwise some await delivery or the bus.
+        buffer = self._ring.take(size=depth + (1 if is_free_at_once else FEW))
         try:
             buffer.wait_until_free()
             with self.reading.working(span.nbytes):

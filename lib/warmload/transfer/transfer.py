@@ -1,16 +1,19 @@
 """Delivering spans to their tensors, on however many devices those are."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..system.raw import is_aligned
 from .buffers import Buffer, borrow_buffer, return_buffer
 from .cuda import CudaWriter
 from .page_locks import is_page_locked
 from .spans import BUFFER_BYTES, Piece, Span
-from .writers import CpuDestinations, CpuWriter, PlainWriter, TensorWrite, Writer
+from .whole import WholeTensors, WholeTensorsInRam
+from .writers import CpuWriter, PlainWriter, TensorWrite, Writer
 
 
 class Portion(NamedTuple):
@@ -38,19 +41,20 @@ class Transfer:
         self._make_writer = make_writer
         self._writers: dict[torch.device | None, Writer] = {}
         self._targets: dict[str, Sequence[_Target]] = {}
-        whole_in_ram = {}
+        whole: dict[Writer, dict[str, Tensor]] = defaultdict(dict)
         for name, destination in destinations.items():
             if isinstance(destination, Tensor):
                 target = self._add_target(destination, 0)
                 tensor, _, writer = target
                 self._targets[name] = (target,)
-                if isinstance(writer, CpuWriter) and tensor.is_contiguous():
-                    whole_in_ram[name] = tensor
+                if tensor.is_contiguous():
+                    whole[writer][name] = tensor
             else:
                 self._targets[name] = [self._add_target(*portion) for portion in destination]
-        self.in_ram = CpuDestinations(whole_in_ram)
+        self.in_ram = WholeTensorsInRam(next((whole[writer] for writer in whole if isinstance(writer, CpuWriter)), {}))
         self.devices = [device for device in self._writers if device is not None]
         self.gpu = next((writer for writer in self._writers.values() if isinstance(writer, CudaWriter)), None)
+        self._on_gpu = WholeTensors(whole[self.gpu] if self.gpu else {})
         self.only_uploads = self.gpu is not None and len(self._writers) == 1
         self._inference = any(map(Tensor.is_inference, self.tensors))
 
@@ -96,6 +100,10 @@ class Transfer:
     def _write_through_writers(self, span: Span, raw: Tensor, buffer: Buffer) -> None:
         if self.gpu is not None and not is_page_locked(raw):
             raw = buffer.holding(raw)
+        runs = self._on_gpu.runs(span, are_cast=False)
+        if self.gpu is not None and runs is not None and is_aligned(raw, runs.dtype):
+            buffer.fences.append(self.gpu.upload(runs, raw))
+            return
         batches: dict[Writer, list[TensorWrite]] = {}
         for piece in span.pieces:
             for destination, first_element, writer in self._targets.get(piece.tensor.name, ()):

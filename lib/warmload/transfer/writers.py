@@ -1,6 +1,5 @@
 """Writing runs of a file's bytes into tensors, in the tensors' own precision."""
 
-import ctypes
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -8,9 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..formats.header import StoredTensor
 from ..system.raw import as_values, copy_bytes
-from .spans import Span
 
 
 class TensorWrite(NamedTuple):
@@ -109,54 +106,3 @@ class PlainWriter:
             destination.copy_(whole)
         else:
             self._assembling[id(destination)] = (whole, filled)
-
-
-class CpuDestinations:
-    """The fast path into contiguous tensors in RAM that each receive the whole of a stored one.
-
-    It writes a span with few calls, since each copy leaves the CPU's cache cold for the interpreter.
-    """
-
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self._tensors = tensors
-
-    def addresses(self, span: Span) -> list[int] | None:
-        """Where each piece ends up, if all of them go here unchanged."""
-        addresses = []
-        for stored, start, _ in span.pieces:
-            if (tensor := self._target_of(stored)) is None or tensor.dtype != stored.dtype:
-                return None
-            addresses.append(tensor.data_ptr() + start - stored.start)
-        return addresses
-
-    def copy(self, span: Span, raw: Tensor) -> bool:
-        """False, with nothing written, if a piece goes elsewhere or needs a cast."""
-        if (addresses := self.addresses(span)) is None:
-            return False
-        origin = raw.data_ptr() - span.start
-        for (_, start, end), address in zip(span.pieces, addresses, strict=True):
-            ctypes.memmove(address, origin + start, end - start)
-        return True
-
-    def cast(self, span: Span, raw: Tensor) -> bool:
-        """False, with nothing written, unless the span holds one dtype and all of it is cast to here."""
-        dtype = span.pieces[0].tensor.dtype
-        targets, counts = [], []
-        for piece in span.pieces:
-            tensor = self._target_of(piece.tensor)
-            if tensor is None or piece.tensor.dtype != dtype or tensor.dtype == dtype:
-                return False
-            counts.append((piece.end - piece.start) // dtype.itemsize)
-            targets.append(_elements(tensor, piece.first_element, counts[-1]))
-        if sum(counts) * dtype.itemsize != span.nbytes:
-            return False
-        torch._foreach_copy_(targets, as_values(raw, dtype).split_with_sizes(counts))
-        return True
-
-    def _target_of(self, stored: StoredTensor) -> Tensor | None:
-        tensor = self._tensors.get(stored.name)
-        return tensor if tensor is not None and tensor.numel() * stored.dtype.itemsize == stored.nbytes else None
-
-
-def _elements(tensor: Tensor, first: int, count: int) -> Tensor:
-    return tensor if tensor.shape == (count,) else tensor.as_strided((count,), (1,), tensor.storage_offset() + first)
