@@ -67,18 +67,18 @@ def test_a_replaced_lora_is_read_again(ui):
 
 
 def test_a_file_in_the_page_cache_is_checked_once_and_then_left_to_the_web_ui(tmp_path, monkeypatch, reads, no_guesses):
+    check, checked = reader.require_no_holes_by_mapping, []
     monkeypatch.setattr(reader, "bytes_in_page_cache", lambda path: path.stat().st_size)
     monkeypatch.setattr(reader, "_is_on_slow_drive", lambda file: False)
-    monkeypatch.setattr(reader, "SLOW_SPEED", 1)
-    for is_read in True, False:
+    monkeypatch.setattr(reader, "require_no_holes_by_mapping", lambda file: checked.append(check(file)))
+    for is_first in True, False:
         with studio("a1111", tmp_path) as ui:
             path = tmp_path / "Lora" / "style.safetensors"
-            if is_read:
+            if is_first:
                 write(path, lora(1))
-            reads.clear()
             assert differences(ui.read(path), lora(1)) == []
             ui.rest()
-            assert ("style.safetensors" in reads, "style.safetensors" in ui.warm) == (is_read, False)
+            assert ("style.safetensors" in reads, "style.safetensors" in ui.warm, len(checked)) == (False, False, 1)
 
 
 def test_one_that_the_page_cache_has_from_a_slow_drive_is_kept_afterwards(ui, monkeypatch):
@@ -226,6 +226,15 @@ def test_a_broken_lora_is_named_in_the_result_and_left_as_it_is(kind, without, d
         assert all(words in told for words in ("style.safetensors", cause, f"went on without {without}."))
         assert (list(request.comments), request.extra_generation_params["Add-on errors"]) == ([told], told)
         assert (path.read_bytes(), "style.safetensors" in ui.warm) == (content, False)
+
+
+def test_a_hole_is_found_in_a_file_that_the_web_ui_would_map(ui, monkeypatch):
+    monkeypatch.setattr(reader, "bytes_in_page_cache", lambda path: path.stat().st_size)
+    path = write(ui.root / "Lora" / "style.safetensors", lora(1))
+    path.write_bytes(holed(path.read_bytes()))
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match="of zeros"):
+            ui.read(path)
 
 
 def test_a_lora_with_untrained_layers_loads(ui):

@@ -1,5 +1,6 @@
 """Refusing a download that has a sound header and wrong weights: shifted by surplus bytes, or with holes."""
 
+import mmap
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache, partial
 
@@ -53,6 +54,20 @@ def require_no_holes(model: FileIdentity, scanner: ZeroScanner) -> None:
             message = _describe(file, header, hole)
             KNOWN_DAMAGE.add(file, message, hole.start)
             raise BrokenDownloadError(message)
+
+
+def require_no_holes_by_mapping(file: FileIdentity) -> None:
+    """It copies nothing. Only for a file in the page cache that a web UI is about to map, and so to risk, itself."""
+    scanner = ZeroScanner()
+    with (
+        explaining_os_errors(file.path),
+        file.path.open("rb") as stream,
+        mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+        memoryview(mapped) as data,
+    ):
+        scanner.scan(0, data)
+    file.require_unchanged()
+    require_no_holes(file, scanner)
 
 
 def require_no_holes_in_tensors(file: FileIdentity, tensors: Mapping[str, Tensor]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...formats.header import Header
-from ...formats.integrity import require_no_holes_in_tensors, require_no_known_damage
+from ...formats.integrity import require_no_holes_by_mapping, require_no_holes_in_tensors, require_no_known_damage
 from ...formats.loras import family_of_lora
 from ...formats.nested import is_just_tensors, nested, tensors_in
 from ...formats.shards import find_model
@@ -64,7 +64,7 @@ class AddOnReader:
             tensors = None if is_mapped else {name: stored.empty() for name, stored in load.header.tensors.items()}
             with self._reading(add_on, load, recorder):
                 if tensors is None:
-                    self._check_once(load)
+                    self._check_once(add_on, load, is_about_to_be_mapped=True)
                 elif tensors:
                     load.fill(tensors, are_new=True)
             if tensors is None and not _is_warm(add_on, load):
@@ -146,7 +146,7 @@ class AddOnReader:
         is_mapped = not must_keep and self._is_near(add_on, load)
         with self._reading(add_on, load, recorder):
             if is_mapped:
-                self._check_once(load)
+                self._check_once(add_on, load)
             else:
                 load.prefetch(_names(add_on, load))
 
@@ -156,10 +156,15 @@ class AddOnReader:
             return True
         return not _is_warm(add_on, load) and load.is_original_fast
 
-    def _check_once(self, load: Load) -> None:
-        is_unchecked = load.file.format.is_streamed and not self._usage.is_sound(load.file.identity)
-        if is_unchecked or load.hash_job is not None:
+    def _check_once(self, add_on: AddOn, load: Load, *, is_about_to_be_mapped: bool = False) -> None:
+        file = load.file.identity
+        is_unchecked = load.file.format.is_streamed and not self._usage.is_sound(file)
+        if load.hash_job is not None or (is_unchecked and not _is_in_page_cache(file)):
             load.read_into_page_cache(even_if_too_large=True)
+        elif is_unchecked and is_about_to_be_mapped:
+            require_no_holes_by_mapping(file)
+            self._note_speed(add_on, file, SLOW_SPEED)
+            self._note_sound(add_on, load)
 
     @contextmanager
     def _serving(self, add_on: AddOn, recorder: Recorder) -> Iterator[Load]:
@@ -194,13 +199,19 @@ class AddOnReader:
             return
         if not recorder.staged_bytes:
             speed = evidence.read_bytes / evidence.read_seconds if evidence.read_seconds else SLOW_SPEED
-            if speed >= SLOW_SPEED:
-                speed = self._usage.of(add_on).speed or HARD_DISK_SPEED * _is_on_slow_drive(file)
-            self._usage.note(add_on, speed=speed)
+            self._note_speed(add_on, file, speed)
         has_seen_all = recorder.bytes_read >= sum(tensor.nbytes for tensor in load.header.tensors.values())
         if load.file.format.is_streamed and (has_seen_all or _is_warm(add_on, load)):
-            family = family_of_lora(load.header.shapes) if add_on.role == LORA else None
-            self._usage.note(add_on, sound_stamp=file.stamp, family=family or "")
+            self._note_sound(add_on, load)
+
+    def _note_speed(self, add_on: AddOn, file: FileIdentity, speed: float) -> None:
+        if speed >= SLOW_SPEED:  # That may be the page cache's.
+            speed = self._usage.of(add_on).speed or HARD_DISK_SPEED * _is_on_slow_drive(file)
+        self._usage.note(add_on, speed=speed)
+
+    def _note_sound(self, add_on: AddOn, load: Load) -> None:
+        family = family_of_lora(load.header.shapes) if add_on.role == LORA else None
+        self._usage.note(add_on, sound_stamp=load.file.identity.stamp, family=family or "")
 
 
 def _names(add_on: AddOn, load: Load) -> list[str]:
