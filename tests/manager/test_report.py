@@ -3,6 +3,7 @@
 import getpass
 import json
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 import torch
@@ -93,3 +94,12 @@ def test_doctor_on_a_real_gpu(tmp_path, capsys):
     answer = json.loads(capsys.readouterr().out)
     assert torch.cuda.get_device_name() in answer["report"]
     assert answer["upload"].keys() == {"Warmload", "plain copy", "plain copy from pinned RAM"}
+
+
+def test_the_report_gives_the_tabs_own_advice(tmp_path, monkeypatch):
+    write(tmp_path / "a.safetensors", weights(count=1))
+    with standalone(tmp_path) as host:
+        host.switch("a.safetensors")
+        verdict = replace(host.manager.advisor.on_load(host.service.log.reports[0])[0], finding="As in the tab.")
+        monkeypatch.setattr(host.manager.advisor, "on_load", lambda report: [verdict])
+        assert "- As in the tab." in report_of(host.manager)

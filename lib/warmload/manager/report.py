@@ -3,7 +3,7 @@
 import getpass
 import platform
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,9 +14,10 @@ from ..common.console import printable
 from ..common.units import format_bytes, format_seconds, format_speed
 from ..system.memory import measure_memory
 from ..timing.history import hit_rate
+from ..timing.job_log import worth_listing
 from ..timing.report import ORIGINS, LoadReport
 from ..timing.timeline import JobReport
-from ..timing.verdicts import verdicts_on
+from ..timing.verdicts import Verdict, verdicts_on
 from ..transfer.devices import known_upload_methods
 from ..transfer.threads import CORES
 from .manager import Manager
@@ -62,12 +63,16 @@ def report_of(manager: Manager) -> str:
         speed = manager.disk_speeds.get(folder.path)
         sentences = f"{folder.models} models, {folder.method}.", *dict.fromkeys(folder.problems.values())
         facts[f"Folder {number}"] = " ".join([*sentences, str(speed or f"It is on {folder.storage or 'no drive'}.")])
-    jobs = [job for job in service.jobs.reports if job.is_notable or job is service.jobs.reports[0]]
-    return markdown(facts, service.log.reports, manager.notices(), list(map(manager.advisor.on_job, jobs)))
+    jobs = list(map(manager.advisor.on_job, worth_listing(service.jobs.reports)))
+    return markdown(facts, service.log.reports, manager.notices(), jobs, manager.advisor.on_load)
 
 
 def markdown(
-    facts: dict[str, str], reports: Sequence[LoadReport], notices: Iterable[str] = (), jobs: Sequence[JobReport] = ()
+    facts: dict[str, str],
+    reports: Sequence[LoadReport],
+    notices: Iterable[str] = (),
+    jobs: Sequence[JobReport] = (),
+    judge: Callable[[LoadReport], list[Verdict]] | None = None,
 ) -> str:
     lines = ["## Warmload report", "", *(f"- **{name}:** {_text(fact)}" for name, fact in facts.items())]
     lines += [f"- **Notice:** {_text(notice)}" for notice in notices]
@@ -77,7 +82,7 @@ def markdown(
     for job in jobs[:REPORTED_JOBS]:
         lines += ["", *_job(job)]
     for report in reports[:REPORTED_LOADS]:
-        lines += ["", *_load(report, reports)]
+        lines += ["", *_load(report, judge(report) if judge else verdicts_on(report, reports))]
     return "\n".join(lines) + "\n"
 
 
@@ -109,7 +114,7 @@ def _job(job: JobReport) -> Iterator[str]:
         yield from (f"| {prefix}{_text(phase.name)} | {format_seconds(phase.seconds)} |" for phase in phases)
 
 
-def _load(report: LoadReport, history: Sequence[LoadReport]) -> Iterator[str]:
+def _load(report: LoadReport, verdicts: Iterable[Verdict]) -> Iterator[str]:
     folder, _, name = report.checkpoint.rpartition("/")
 
     def text(words: str) -> str:
@@ -121,8 +126,7 @@ def _load(report: LoadReport, history: Sequence[LoadReport]) -> Iterator[str]:
     target = f", {report.precision} on {report.device}" if report.precision else ""
     yield f"### {text(name)}: {outcome} {format_seconds(report.seconds)}{text(target)}"
     yield ""
-    findings = map(str, verdicts_on(report, history))
-    yield from (f"- {text(remark)}" for remark in (report.error, *findings, *report.notes) if remark)
+    yield from (f"- {text(remark)}" for remark in (report.error, *map(str, verdicts), *report.notes) if remark)
     yield from ("", "| Phase | Time | Speed |", "|---|---|---|")
     for phase in report.phases:
         yield f"| {text(phase.name)} | {format_seconds(phase.seconds)} | {format_speed(phase.bytes, phase.seconds)} |"

@@ -1,6 +1,7 @@
 """The running job and the recent ones, for the console, the panel and the API."""
 
 import threading
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -10,6 +11,11 @@ from .timeline import LOAD, FileRead, JobReport, Timeline
 KEPT_JOBS = 50
 _KEPT_QUIET_JOBS = 5
 _LONG_WAIT_SECONDS = 2
+
+
+def worth_listing(jobs: Sequence[JobReport]) -> list[JobReport]:
+    """The latest, and those that waited for something."""
+    return [job for job in jobs if job.is_notable or job is jobs[0]]
 
 
 class JobLog:

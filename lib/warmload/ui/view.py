@@ -11,6 +11,7 @@ from ..manager.roles import CHECKPOINT, TITLES, parse_role
 from ..manager.rows import ORDERS, Row, arranged
 from ..manager.settings import SELECTION
 from ..timing.history import KEPT_LOADS
+from ..timing.job_log import worth_listing
 from .sections.jobs import render_jobs
 from .sections.loads import LOADS_A_PAGE, render_history
 from .sections.markup import notice, with_unbroken_figures
@@ -60,7 +61,7 @@ def view(manager: Manager, query: Query) -> dict[str, Any]:
     sections = {"running": _running(manager, query), "alerts": render_alerts(log.alerts)}
     if query.is_shown:
         jobs = manager.service.jobs.reports
-        listed_jobs = [job for job in jobs if job.is_notable or job is jobs[0]][:_LISTED_JOBS]
+        listed_jobs = worth_listing(jobs)[:_LISTED_JOBS]
         rows, page, found = _page_of_rows(manager, query)
         sections |= {
             "notices": "".join(map(notice, manager.notices())),
