@@ -11,7 +11,7 @@ from .ram import RamStore
 # Windows takes locked pages out of the shared GPU memory that a job overflows into.
 LOCKS_ARE_SCARCE = sys.platform == "win32"
 
-_NEARLY_FULL_BYTES = 768 * MIB  # Of free VRAM.
+NEARLY_FULL_BYTES = 768 * MIB  # Of free VRAM.
 
 
 class Locking:
@@ -47,7 +47,7 @@ class Locking:
         """Once it has run full it will again, so nothing more is locked."""
         if self._gpu is None or not self.is_in_the_way:
             return
-        if not self._store.may_pin or self._gpu.free_bytes() < _NEARLY_FULL_BYTES:
+        if not self._store.may_pin or self._gpu.free_bytes() < NEARLY_FULL_BYTES:
             self.give_up()
 
     def give_up(self) -> None:

@@ -106,13 +106,26 @@ if sys.platform == "win32":
             ("ullAvailExtendedVirtual", ctypes.c_uint64),
         )
 
+    class Commit(NamedTuple):
+        """What Windows can promise to programs, in bytes."""
+
+        limit: int
+        available: int
+        paging_files: int
+        growth: int  # What those can still grow by.
+
     def commit_headroom() -> int:
         """What Windows will still promise, once its paging files have grown. Past it, allocations fail with 1455."""
+        commit = measure_commit()
+        return commit.available + commit.growth
+
+    def measure_commit() -> Commit:
         status = _MemoryStatus(dwLength=ctypes.sizeof(_MemoryStatus))
         if not ctypes.WinDLL("kernel32", use_last_error=True).GlobalMemoryStatusEx(ctypes.byref(status)):
             raise ctypes.WinError(ctypes.get_last_error())
         present = max(0, status.ullTotalPageFile - status.ullTotalPhys)
-        return int(status.ullAvailPageFile) + paging_file.measure_room_to_grow(status.ullTotalPhys, present)
+        growth = paging_file.measure_room_to_grow(status.ullTotalPhys, present)
+        return Commit(status.ullTotalPageFile, status.ullAvailPageFile, present, growth)
 
 
 class SwapCounters(NamedTuple):

@@ -27,9 +27,9 @@ def locked_bytes() -> int:
     return sum(nbytes for nbytes, _ in _locked.copy().values())
 
 
-def lock(blocks: Iterable[Tensor], gpu: Gpu, must_stop: Callable[[], bool]) -> None:
+def lock(blocks: Iterable[Tensor], gpu: Gpu, must_stop: Callable[[], bool], extra_bytes: int = 0) -> None:
     """Stops at the limit, or at a refusal. That stays on record in this thread, and would fail its next kernel."""
-    limit_bytes = int(measure_memory().total * _LOCKED_SHARE_OF_RAM)
+    limit_bytes = int(measure_memory().total * _LOCKED_SHARE_OF_RAM) + extra_bytes
     with _one_thread_locks:
         for block in blocks:
             if not is_page_locked(block) and (must_stop() or not _lock(block, gpu, limit_bytes)):
