@@ -26,7 +26,7 @@ TWO_WORKERS = ["-n", "2", "--dist", "worksteal"]  # Only for a whole run: the ac
 EXTRA_MODULES = {
     "test": ("accelerate", "httpx", "pytest", "watchdog", "xdist"),
     "lint": ("mypy", "playwright", "ruff"),
-    "peers": ("fastsafetensors", "flashpack", "matplotlib", "runai_model_streamer"),
+    "peers": ("fastsafetensors", "flashpack", "gguf", "matplotlib", "runai_model_streamer"),
 }
 
 

@@ -19,6 +19,7 @@ Tensors = Mapping[str, Tensor]
 
 MMAP, PREAD = "safetensors, mmap", "safetensors, pread"
 FLASHPACK = "flashpack (own format)"
+GGUF_READER = "gguf's reader"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Setting:
             self.load(path, tensors, device)
 
 
-def settings_for(device: torch.device) -> list[Setting]:
+def settings_for(device: torch.device, *, is_gguf: bool) -> list[Setting]:
+    if is_gguf:
+        return [Setting(GGUF_READER, "in file order", _gguf)]
     fast, runai = partial(Setting, "fastsafetensors"), partial(Setting, "Run:ai streamer")
     through_cache = {"FASTSAFETENSORS_ODIRECT": "0"}
     capped = {"RUNAI_STREAMER_MEMORY_LIMIT": str(512 * MIB)}
@@ -95,6 +98,15 @@ def _safetensors(path: Path, tensors: Tensors, device: torch.device, backend: st
     with _open(path, backend=backend, device=str(device) if onto_device else "cpu") as file:
         for name in filter(tensors.__contains__, file.offset_keys()):
             tensors[name].copy_(file.get_tensor(name))
+
+
+def _gguf(path: Path, tensors: Tensors, device: torch.device) -> None:
+    from gguf import GGUFReader
+
+    for stored in GGUFReader(path, "c").tensors:  # Its blocks stay packed, as in the web UIs.
+        if stored.name in tensors:
+            tensor = tensors[stored.name]
+            tensor.copy_(torch.from_numpy(stored.data.reshape(-1)).view(tensor.dtype).view(tensor.shape))
 
 
 def _fastsafetensors(

@@ -7,22 +7,27 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from bars import Bar, spread
-from peer_loaders import MMAP
 from warmload.cli.benchmark.cases import PLAIN_COPY, SAFETENSORS, WARMLOAD, WARMLOAD_FILLING
 from warmload.common.units import MIB
 
 HDD, NAS, LOCAL, CACHED, WARM = STORAGES = ("hdd", "nas", "local", "cached", "warm")
 PLAIN_READ = "plain read"
 
-_BASELINES = {  # What needs no other loader, with the most that Warmload may take beside it.
-    HDD: (PLAIN_READ, 1.05),
-    NAS: (PLAIN_READ, 1.10),
-    LOCAL: (PLAIN_READ, 1.15),
-    CACHED: (SAFETENSORS, 1.2),
-    WARM: (PLAIN_COPY, 1.25),
+NOT_LOCKED = "Warmload, pages not locked"
+MEAN_BAR = 0.9
+
+_PEER_BAR = 1.02
+_CAST_BAR = 1.2  # Of mapping, where the CPU casts a cached file.
+_NOT_LOCKED_BAR = 2.5
+_BASELINES = {  # What needs no other loader, with the most that Warmload may take beside it, on a CPU and on a GPU.
+    HDD: (PLAIN_READ, 1.05, 1.05),
+    NAS: (PLAIN_READ, 1.10, 1.10),
+    LOCAL: (PLAIN_READ, 1.10, 1.15),
+    CACHED: (SAFETENSORS, 1.2, 1.2),
+    WARM: (PLAIN_COPY, 1.15, 1.15),
 }
 _LIMITS = (PLAIN_READ, PLAIN_COPY)
-_OURS = (WARMLOAD, WARMLOAD_FILLING)
+OURS = (WARMLOAD, WARMLOAD_FILLING, NOT_LOCKED)
 
 
 @dataclass(frozen=True)
@@ -39,27 +44,26 @@ class Result:
         return statistics.median(self.seconds)
 
 
-def bars_for(results: Sequence[Result], titles: Mapping[str, str], *, on_gpu: bool) -> Iterator[tuple[Bar, bool]]:
+def bars_for(
+    results: Sequence[Result], titles: Mapping[str, str], *, on_gpu: bool, is_cast: bool
+) -> Iterator[tuple[Bar, bool]]:
     """Those of one file, each with whether it counts towards the geometric mean."""
     for storage, title in titles.items():
         found = {result.loader: result for result in results if result.storage == storage}
         if not found:
             continue
         ours, label = found[WARMLOAD], f"{results[0].file}, {title}"
-        baseline, limit = _BASELINES[storage]
-        if peers := [result for name, result in found.items() if name not in (*_OURS, baseline)]:
+        baseline, *limits = _BASELINES[storage]
+        if peers := [result for name, result in found.items() if name not in (*OURS, *_LIMITS)]:
             fastest = min(peers, key=lambda result: result.median)
-            if on_gpu and storage in (LOCAL, CACHED):
-                yield _bar(label, ours, fastest, 1.0), True
-            elif storage == CACHED:
-                yield _bar(label, ours, found.get(MMAP, fastest), 1.2), True
-            else:
-                yield _bar(label, ours, fastest, 1.05), True
-        yield _bar(label, ours, found[baseline], limit), False
+            casts_on_cpu = storage == CACHED and is_cast and not on_gpu
+            yield _bar(label, ours, fastest, _CAST_BAR if casts_on_cpu else _PEER_BAR), True
+        if baseline in found and not (peers and storage == CACHED):
+            yield _bar(label, ours, found[baseline], limits[on_gpu]), False
+        if not_locked := found.get(NOT_LOCKED):
+            yield _bar(f"{label}, pages not locked", not_locked, found[baseline], _NOT_LOCKED_BAR), False
         if filling := found.get(WARMLOAD_FILLING):
-            label += ", filling the cache"
-            yield _bar(label, filling, ours, 1.05 if storage in (HDD, NAS) else None), False
-            yield _bar(label, filling, found[baseline], None), False
+            yield _bar(f"{label}, filling the cache", filling, ours, 1.05 if storage in (HDD, NAS) else None), False
 
 
 def _bar(label: str, ours: Result, other: Result, limit: float | None) -> Bar:
@@ -97,7 +101,7 @@ def _draw(results: Sequence[Result], titles: Mapping[str, str], path: Path) -> N
                 [result.loader for result in shown],
                 [result.median for result in shown],
                 xerr=[[r.median - min(r.seconds) for r in shown], [max(r.seconds) - r.median for r in shown]],
-                color=["C1" if r.loader in _OURS else "0.75" if r.loader in _LIMITS else "C0" for r in shown],
+                color=["C1" if r.loader in OURS else "0.75" if r.loader in _LIMITS else "C0" for r in shown],
             )
             axes.bar_label(drawn, [f"{result.median:.2f} s" for result in shown], padding=3, fontsize=8)
             axes.set_title(f"{file}, {titles[storage]}", fontsize=10, loc="right", parse_math=False)

@@ -2,6 +2,7 @@
 
 python run.py peers FILE... [--hdd FOLDER] [--nas FOLDER] [--device cuda] [--alone]
 
+A quantised file goes in as it is stored.
 The folders hold the same files under the same names. flashpack's copy of a file is written beside it, and removed.
 The other loaders need Linux. Without them, it runs on any system and only prints its bars.
 """
@@ -16,13 +17,28 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
+from operator import attrgetter
 from pathlib import Path
 
 import torch
 
 from bars import PeakMemory, check_extra_memory, noting_own_growth, report
-from peer_loaders import FLASHPACK, MMAP, PREAD, packed_beside, settings_for
-from peer_results import CACHED, HDD, LOCAL, NAS, PLAIN_READ, STORAGES, WARM, Result, bars_for, write_results
+from peer_loaders import FLASHPACK, GGUF_READER, MMAP, PREAD, packed_beside, settings_for
+from peer_results import (
+    CACHED,
+    HDD,
+    LOCAL,
+    MEAN_BAR,
+    NAS,
+    NOT_LOCKED,
+    OURS,
+    PLAIN_READ,
+    STORAGES,
+    WARM,
+    Result,
+    bars_for,
+    write_results,
+)
 from warmload import CheckpointError, WarmCache
 from warmload.cli.benchmark import cases
 from warmload.cli.benchmark.cases import (
@@ -34,26 +50,33 @@ from warmload.cli.benchmark.cases import (
     Case,
     WrongResultError,
 )
+from warmload.formats.foreign import is_gguf
 from warmload.formats.shards import find_model, header_of
+from warmload.formats.weight_file import WeightFile
 from warmload.loader.load import Load
 from warmload.timing.recorder import Recorder
 from warmload.transfer.buffers import free_idle_buffers
 from warmload.transfer.threads import CORES
 
-_PACKAGES = ("torch", "safetensors", "fastsafetensors", "runai-model-streamer", "flashpack", "instanttensor")
+_PACKAGES = ("torch", "safetensors", "fastsafetensors", "runai-model-streamer", "flashpack", "instanttensor", "gguf")
 _FAST_TRIALS = 3
-_WORK_ON_ANY_STORAGE = (WARMLOAD, WARMLOAD_FILLING, SAFETENSORS, MMAP, PREAD)
+_WORK_ON_ANY_STORAGE = (WARMLOAD, WARMLOAD_FILLING, SAFETENSORS, MMAP, PREAD, GGUF_READER, NOT_LOCKED)
+_SLOW_FINALISTS = 2
 
 Contenders = dict[str, dict[str, Case]]  # By loader, then by setting.
 
 
 class Contest:
-    """A loader's best setting for a storage is found on the first file, in runs that are not reported."""
+    """A loader's best setting for a storage is found on the first file, in runs that are not reported.
+
+    On slow storage, later files meet only the peers that were fastest with the first.
+    """
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.gaps: list[str] = []
         self._options = options
         self._best: dict[tuple[str, str], str] = {}
+        self._outrun: dict[str, list[str]] = {}  # By storage.
 
     def results_for(self, path: Path) -> Iterator[Result]:
         check_extra_memory(self._extra_memory_for(path))
@@ -66,26 +89,29 @@ class Contest:
                 benchmark.checksums = checksums
                 contenders = self._own_cases(storage, benchmark)
                 if storage != WARM and not options.alone:
-                    for each in (path, places[storage]):
-                        packed = packed_files.enter_context(packed_beside(each, list(benchmark.tensors)))
-                    contenders |= self._peers_cases(storage, benchmark, packed)
+                    contenders |= self._peers_cases(storage, benchmark, path, packed_files)
                 yield from self._race(path.stem, storage, contenders, benchmark)
                 del benchmark, contenders  # RAM may not hold two.
 
     def _benchmark_of(self, path: Path) -> Benchmark:
-        return Benchmark(path, self._options.device, torch.float16, drop_ema=True)
+        return Benchmark(path, self._options.device, _precision_for(path), drop_ema=True)
 
     def _extra_memory_for(self, path: Path) -> int:
         benchmark = self._benchmark_of(path)
         cache = WarmCache(benchmark.file.size)
         free_idle_buffers()
         with PeakMemory() as peak:
-            Load(benchmark.file, Recorder(""), cache).fill(benchmark.tensors)
+            _load(benchmark, cache)
         return peak.growth - cache.held_bytes
 
     def _checksums_of(self, path: Path) -> list[int] | None:
         benchmark = self._benchmark_of(path)
-        benchmark.expect_safetensors_result()
+        if not is_gguf(path.name):
+            benchmark.expect_safetensors_result()
+        elif not self._options.alone:
+            (reader,) = settings_for(self._options.device, is_gguf=True)
+            run = partial(reader, path, benchmark.tensors, self._options.device)
+            benchmark.measure([Case(cases.WARM, GGUF_READER, run)], 1)
         return benchmark.checksums
 
     def _own_cases(self, storage: str, benchmark: Benchmark) -> Contenders:
@@ -99,14 +125,23 @@ class Contest:
             pinned = torch.zeros(benchmark.nbytes, dtype=torch.uint8, pin_memory=True)
             upload = partial(pinned.to(self._options.device).copy_, pinned, non_blocking=True)
             contenders[PLAIN_COPY] = {"one pinned upload": Case(cases.WARM, PLAIN_COPY, upload, fills_tensors=False)}
-        self.gaps += [f"{benchmark.file.path.stem}, {reason}" for reason in benchmark.skipped]
+            (cache := WarmCache(benchmark.nbytes)).may_pin = False
+            contenders[NOT_LOCKED][""] = Case(cases.WARM, NOT_LOCKED, partial(_load, benchmark, cache))
+            _load(benchmark, cache)
+        skipped = (reason for reason in benchmark.skipped if not reason.endswith("(it is GGUF)"))
+        self.gaps += [f"{benchmark.file.path.stem}, {reason}" for reason in skipped]
         return contenders
 
-    def _peers_cases(self, storage: str, benchmark: Benchmark, packed: Path) -> Contenders:
+    def _peers_cases(self, storage: str, benchmark: Benchmark, local: Path, packed_files: ExitStack) -> Contenders:
         contenders: Contenders = defaultdict(dict)
-        for setting in settings_for(self._options.device):
-            own = [packed] if setting.loader == FLASHPACK else []
-            run = partial(setting, packed if own else benchmark.paths[0], benchmark.tensors, self._options.device)
+        path, device = benchmark.paths[0], self._options.device
+        for setting in settings_for(device, is_gguf=is_gguf(path.name)):
+            if setting.loader in self._outrun.get(storage, ()):
+                continue
+            own = []
+            for each in (local, path) if setting.loader == FLASHPACK else ():
+                own = [packed_files.enter_context(packed_beside(each, list(benchmark.tensors)))]
+            run = partial(setting, own[0] if own else path, benchmark.tensors, device)
             contenders[setting.loader][setting.label] = Case(_state_on(storage), setting.loader, run, own_files=own)
         return contenders
 
@@ -128,6 +163,9 @@ class Contest:
         apart = [case for case in entrants if storage in (LOCAL, CACHED) and case.loader == WARMLOAD_FILLING]
         for heat in ([case for case in entrants if case not in apart], apart):
             benchmark.measure(heat, runs, watching)
+        peers = sorted((case for case in entrants if case.loader not in (*OURS, PLAIN_READ)), key=attrgetter("median"))
+        if storage in (HDD, NAS):
+            self._outrun.setdefault(storage, [case.loader for case in peers[_SLOW_FINALISTS:]])
         for case in entrants:
             peak = max(growths[case.loader], default=0)
             yield Result(file, storage, case.loader, chosen[case.loader] or "", case.seconds, peak)
@@ -148,6 +186,19 @@ class Contest:
             if medians:
                 self._best[storage, loader] = min(medians, key=medians.__getitem__)
         return self._best.get((storage, loader))
+
+
+def _load(benchmark: Benchmark, cache: WarmCache) -> None:
+    Load(benchmark.file, Recorder(""), cache).fill(benchmark.tensors)
+
+
+def _precision_for(path: Path) -> torch.dtype | None:
+    return None if is_gguf(path.name) or WeightFile.read(find_model(path)).contents.quantisation else torch.float16
+
+
+def _is_cast(path: Path) -> bool:
+    tensors, precision = header_of(find_model(path)).tensors.values(), _precision_for(path)
+    return precision is not None and max(tensors, key=attrgetter("nbytes")).dtype != precision
 
 
 def _state_on(storage: str) -> str:
@@ -198,12 +249,12 @@ def main() -> int:
     results: list[Result] = []
     for path in options.files:
         found = list(contest.results_for(path))
-        bars = list(bars_for(found, titles, on_gpu=options.device.type == "cuda"))
+        bars = list(bars_for(found, titles, on_gpu=options.device.type == "cuda", is_cast=_is_cast(path)))
         status |= report(bar for bar, _ in bars)
         if ratios := [bar.ratio for bar, is_in_mean in bars if is_in_mean]:
             mean = statistics.geometric_mean(ratios)
-            print(f"{path.stem}: the geometric mean of {len(ratios)} ratios to peers is {mean:.2f} (bar: below 1)")
-            status |= mean >= 1
+            print(f"{path.stem}: the geometric mean of {len(ratios)} ratios to peers is {mean:.2f} (bar: {MEAN_BAR})")
+            status |= mean > MEAN_BAR
         results += found
         if results and not options.alone:
             write_results(results, contest.gaps, titles, describe_machine(options.device), options.output)
