@@ -17,7 +17,7 @@ from support.host import ROOT
 PACKAGE = ROOT / "lib" / "warmload"
 LAYERS = [
     *("common", "system", "formats", "hub", "timing", "transfer", "convert", "store", "loader", "api", "__init__"),
-    *("manager", "ui", "hosts", "cli", "__main__"),
+    *("check", "manager", "ui", "hosts", "cli", "__main__"),
 ]
 
 

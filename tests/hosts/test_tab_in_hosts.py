@@ -126,3 +126,18 @@ def test_the_buttons_change_the_hosts_settings_only_where_its_own_page_may(kind,
             assert ui.client.get("/warmload/v1/panel/staging").is_success == ("stage" not in routes)
             flags[flag] = None
         assert (ui.service.staging.folder.path, poll(ui)["dropdown"]["chosen"][: len(A)]) == (tmp_path / "fast", A)
+
+
+def test_the_check_runs_and_gives_way_to_generate(kind, tmp_path, reads):
+    with studio(kind, tmp_path) as ui:
+        expected, checkup = ui.host.draw(), ui.manager.checkup
+        ui.manager.catalog.wait_until_known(60)
+        wait_until(lambda: post(ui, "check", check=True).is_success)
+        wait_until(lambda: "passed, 0 failed" in poll(ui)["sections"]["check"][1])
+        assert "| RAM cache | pass |" in ui.client.get("/warmload/v1/panel/check").json()["report"]
+
+        reads.before = lambda name: wait_until(lambda: checkup.latest.findings.stopped_because)
+        assert post(ui, "check", check=True).is_success
+        seen = []
+        assert ui.host.draw(while_sampling=lambda: seen.append(checkup.is_running)) == expected
+        assert (set(seen), "gave way" in checkup.latest.findings.summary) == ({False}, True)

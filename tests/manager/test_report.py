@@ -1,18 +1,16 @@
 """The bug report, and `warmload doctor`."""
 
 import getpass
-import json
 from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 import torch
 from support.files import weights, write
-from support.gpu import DEVICE
 from support.standalone import standalone
 
 from warmload import CheckpointError
-from warmload.cli import doctor, main
+from warmload.cli import main
 from warmload.manager.report import anonymous, report_of
 
 
@@ -70,30 +68,6 @@ def test_doctor_finds_the_web_ui_around_it(web_ui, monkeypatch, capsys):
     check(report := capsys.readouterr().out, web_ui[0])
     assert "/s in one stream" in report
     assert "no GPU is in use" in report
-
-
-def test_doctor_without_models_says_what_to_pass(tmp_path, capsys):
-    assert main(["doctor", "--device", "cpu", "--models", str(tmp_path), "--state", str(tmp_path), "--json"]) == 0
-    answer = json.loads(capsys.readouterr().out)
-    assert (answer["disk"], "--models" in answer["report"]) == (None, True)
-
-
-def test_doctor_checks_a_gpu_and_measures_uploads(tmp_path, gpu, monkeypatch, capsys):
-    monkeypatch.setattr(doctor, "usable_device", lambda name: DEVICE)
-    assert main(["doctor", "--models", str(tmp_path), "--json"]) == 0
-    answer = json.loads(capsys.readouterr().out)
-    assert "self-check passed" in answer["report"]
-    assert answer["upload"].keys() == {"Warmload", "plain copy"}
-    assert gpu.uploaded > 2 * 4 * 256 * 2**20
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm GPU")
-def test_doctor_on_a_real_gpu(tmp_path, capsys):
-    assert main(["doctor", "--models", str(tmp_path), "--json"]) == 0
-    answer = json.loads(capsys.readouterr().out)
-    assert torch.cuda.get_device_name() in answer["report"]
-    assert answer["upload"].keys() == {"Warmload", "plain copy", "plain copy from pinned RAM"}
 
 
 def test_the_report_gives_the_tabs_own_advice(tmp_path, monkeypatch):

@@ -20,10 +20,13 @@ from warmload.ui.routes import PREFIX, add_routes
 
 A, B, C = "a.safetensors", "xl/b.safetensors", "c.safetensors"
 SIZE = 1200 * 2048 * 2
-BODY = {"checkpoint": C, "folder": 0, "cancel": True, "budget": "1", "remove": True}
+BODY = {"checkpoint": C, "folder": 0, "cancel": True, "budget": "1", "remove": True, "check": True}
 ACTIONS = ("preload", "pin", "unpin", "evict")
 FOR_PANEL = ("switch", "dismiss", "test-disk", "offer", "convert", "cancel-conversion", "budget", "unstage")
-ROUTES = [("GET", path) for path in ("loads", "jobs", "models", "panel", "panel/report", "panel/staging")]
+FOR_PANEL += ("check", "cancel-check")
+ROUTES = [
+    ("GET", path) for path in ("loads", "jobs", "models", "panel", "panel/report", "panel/staging", "panel/check")
+]
 ROUTES += [("POST", path) for path in (*ACTIONS, *(f"panel/{each}" for each in (*ACTIONS, *FOR_PANEL)))]
 STAGING_ROUTES = ("panel/staging-preview", "panel/stage")
 

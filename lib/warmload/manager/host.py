@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+import torch
+
 from ..convert.companions import vae_beside
 from ..formats.header import Header
 from ..loader.hashing import HashJob
@@ -29,6 +31,10 @@ class Host(ABC):
 
     @abstractmethod
     def folders(self) -> Sequence[Path]: ...
+
+    @abstractmethod
+    def compute_device(self) -> torch.device:
+        """Where its models run."""
 
     def folders_of(self, role: str) -> Sequence[Path]:
         """Where it looks for add-ons."""

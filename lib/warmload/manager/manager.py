@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ from .add_ons.reader import AddOnReader
 from .add_ons.usage import Usage
 from .advisor import Advisor
 from .catalog.catalog import Catalog, Model
-from .catalog.folder import largest_file
+from .catalog.folder import largest_first
+from .checkup import Checkup
 from .errors import RefusedError, UnknownNameError
 from .guessing import Guessing
 from .host import Host
@@ -71,6 +72,7 @@ class Manager:
         self.switcher = Switcher(host.select, service.log)
         self.stager = Stager(service, host, self.catalog, self.modules, self.usage)
         self.advisor = Advisor(service, host, self.catalog, self._warming, self.stager, self.libraries)
+        self.checkup = Checkup(service, host, self.catalog)
         self.read_for_job = self._warming.read_for_job
         self.read_selection = self._warming.read_selection
         self.remember_modules = self._warming.remember
@@ -79,7 +81,7 @@ class Manager:
         service.log.keep_in(self._history)
         self._damage_file = KNOWN_DAMAGE.keep_in(state_folder)
         service.log.judge = self.advisor.on_load
-        service.on_load = self.outlook.note_load
+        service.on_load = self._note_load
         service.scheduler.host_may_read = host.may_be_reading
 
     def start(self) -> None:
@@ -88,6 +90,7 @@ class Manager:
         self._upkeep.start()
 
     def stop(self) -> None:
+        self.checkup.cancel()
         self._upkeep.stop()
         self.service.prefetcher.cancel()
         self.service.stage_in(None)
@@ -206,12 +209,14 @@ class Manager:
             if self.service.is_loading():
                 raise RefusedError("A model is being loaded. Test the disk when that has ended.")
 
-        largest = largest_file(m.found for m in self.catalog.models.values() if m.path.is_relative_to(folder))
-        if largest is None:
+        if self.checkup.is_running:
+            raise RefusedError("The check is running already.")
+        files = largest_first(m.found for m in self.catalog.models.values() if m.path.is_relative_to(folder))
+        if not files:
             raise RefusedError("The folder has no model to read. The test writes nothing, so it needs one.")
         with self._one_disk_test, self.service.scheduler.foreground():
             try:
-                self.disk_speeds[folder] = measure_disk(largest, give_way)
+                self.disk_speeds[folder] = measure_disk(files[0], give_way)
             except CheckpointError as error:
                 raise RefusedError(str(error)) from error
         return self.disk_speeds[folder]
@@ -222,3 +227,7 @@ class Manager:
                 "There is no such checkpoint. It may have gone. Give a name from the list, not a path."
             )
         return model
+
+    def _note_load(self, name: str, paths: Sequence[Path]) -> None:
+        self.checkup.give_way()
+        self.outlook.note_load(name, paths)

@@ -5,11 +5,14 @@ import platform
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import asdict, astuple
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .. import __version__
+from ..check.findings import Findings
 from ..common.console import printable
 from ..common.units import format_bytes, format_seconds, format_speed
 from ..system.memory import measure_memory
@@ -20,11 +23,13 @@ from ..timing.timeline import JobReport
 from ..timing.verdicts import Verdict, verdicts_on
 from ..transfer.devices import known_upload_methods
 from ..transfer.threads import CORES
+from .errors import RefusedError
 from .manager import Manager
 from .roles import TITLES
 
 REPORTED_LOADS = 8
 REPORTED_JOBS = 3
+TIME_COLUMNS = ("Load", "Size", "Time", "Speed")
 
 _FOREIGN_ERROR = re.compile(r"\b(\w*(?:Error|Exception|Interrupt|Exit)): .*", re.DOTALL)  # It may quote a prompt.
 _PATH_OR_URL = re.compile(r"""(?:\b\w+://|\b[A-Za-z]:[\\/]|\\\\|(?<![\w.>])[~.]*/)(?:[^"']|'(?=\w))*""")
@@ -51,6 +56,41 @@ def machine_facts() -> dict[str, str]:
 
 
 def report_of(manager: Manager) -> str:
+    service, advisor = manager.service, manager.advisor
+    jobs = list(map(advisor.on_job, worth_listing(service.jobs.reports)))
+    findings = _findings_of(manager)
+    return markdown(_facts_of(manager), service.log.reports, manager.notices(), jobs, advisor.on_load, findings)
+
+
+def check_of(manager: Manager) -> dict[str, Any]:
+    if (findings := _findings_of(manager)) is None:
+        raise RefusedError("No check has ended yet. Press Check this machine.")
+    return as_json(_facts_of(manager), findings, report_of(manager))
+
+
+def as_json(facts: dict[str, str], findings: Findings, report: str) -> dict[str, Any]:
+    return {
+        "facts": {name: anonymous(fact) for name, fact in (facts | findings.facts).items()},
+        "checks": [asdict(check) | {"detail": anonymous(check.detail)} for check in findings.checks],
+        "loads": list(map(asdict, findings.times)),
+        "disk": asdict(findings.disk) if findings.disk else None,
+        "upload": findings.upload,
+        "report": report,
+    }
+
+
+def time_rows(findings: Findings) -> Iterator[tuple[str, ...]]:
+    for load in sorted(findings.times, key=lambda load: ("cold", "cached", "warm").index(load.state)):
+        figures = format_bytes(load.bytes), format_seconds(load.seconds), format_speed(load.bytes, load.seconds)
+        yield f"{load.state.title()}, {load.loader}", *figures
+
+
+def _findings_of(manager: Manager) -> Findings | None:
+    checkup = manager.checkup
+    return checkup.latest.findings if checkup.latest and not checkup.is_running else None
+
+
+def _facts_of(manager: Manager) -> dict[str, str]:
     service, cache = manager.service, manager.service.store
     facts = machine_facts() | {
         "Host": manager.host.title(),
@@ -63,8 +103,7 @@ def report_of(manager: Manager) -> str:
         speed = manager.disk_speeds.get(folder.path)
         sentences = f"{folder.models} models, {folder.method}.", *dict.fromkeys(folder.problems.values())
         facts[f"Folder {number}"] = " ".join([*sentences, str(speed or f"It is on {folder.storage or 'no drive'}.")])
-    jobs = list(map(manager.advisor.on_job, worth_listing(service.jobs.reports)))
-    return markdown(facts, service.log.reports, manager.notices(), jobs, manager.advisor.on_load)
+    return facts
 
 
 def markdown(
@@ -73,12 +112,16 @@ def markdown(
     notices: Iterable[str] = (),
     jobs: Sequence[JobReport] = (),
     judge: Callable[[LoadReport], list[Verdict]] | None = None,
+    findings: Findings | None = None,
 ) -> str:
+    facts = facts | (findings.facts if findings else {})
     lines = ["## Warmload report", "", *(f"- **{name}:** {_text(fact)}" for name, fact in facts.items())]
     lines += [f"- **Notice:** {_text(notice)}" for notice in notices]
     if reports:
         hits, loads = hit_rate(reports)
         lines.append(f"- **From RAM:** {hits} of the last {loads} loads")
+    if findings:
+        lines += ["", *_checks(findings)]
     for job in jobs[:REPORTED_JOBS]:
         lines += ["", *_job(job)]
     for report in reports[:REPORTED_LOADS]:
@@ -100,6 +143,19 @@ def _user_names() -> set[str]:
     with suppress(RuntimeError):
         names.add(Path.home().name)
     return {name for name in names if name and name.lower() not in _COMMON_USERS}
+
+
+def _checks(findings: Findings) -> Iterator[str]:
+    yield from (f"### Check of the machine: {findings.summary}", "")
+    yield from _table(("Check", "Outcome", "Detail"), map(astuple, findings.checks))
+    if findings.times:
+        yield from ("", *_table(TIME_COLUMNS, time_rows(findings)))
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    yield f"| {' | '.join(columns)} |"
+    yield "|---" * len(columns) + "|"
+    yield from (f"| {' | '.join(map(_text, row))} |" for row in rows)
 
 
 def _job(job: JobReport) -> Iterator[str]:

@@ -12,7 +12,7 @@ from fastapi.concurrency import run_in_threadpool
 from ..manager.catalog.catalog import Model
 from ..manager.errors import RefusedError, UnknownNameError
 from ..manager.manager import Manager
-from ..manager.report import report_of
+from ..manager.report import check_of, report_of
 from ..manager.roles import TITLES, parse_role
 from ..manager.rows import Row
 from .cross_site import AllowedOrigins, refuse_other_sites
@@ -89,6 +89,10 @@ def _add_for_panel(router: APIRouter, manager: Manager) -> None:
     def report() -> Response:
         return _json(report_of(manager))
 
+    @router.get("/check")
+    def check() -> Response:
+        return _answer(partial(check_of, manager))
+
     @router.get("/staging")
     def staging() -> Response:
         return _answer(partial(staging_form, manager))
@@ -116,6 +120,8 @@ def _add_for_panel(router: APIRouter, manager: Manager) -> None:
     _add_post(router, "convert", convert, of_a_checkpoint)
     _add_post(router, "cancel-conversion", lambda _: manager.optimiser.cancel(), {"cancel": bool})
     _add_post(router, "test-disk", test_disk, {"folder": int})
+    _add_post(router, "check", lambda _: manager.checkup.start(), {"check": bool})
+    _add_post(router, "cancel-check", lambda _: manager.checkup.cancel(), {"cancel": bool})
     _add_post(router, "budget", manager.change_budget, {"budget": str})
     _add_post(router, "staging-preview", preview, of_staging)
     _add_post(router, "stage", stage, of_staging)

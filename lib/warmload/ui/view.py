@@ -12,6 +12,7 @@ from ..manager.rows import ORDERS, Row, arranged
 from ..manager.settings import SELECTION
 from ..timing.history import KEPT_LOADS
 from ..timing.job_log import worth_listing
+from .sections.check import render_check
 from .sections.jobs import render_jobs
 from .sections.loads import LOADS_A_PAGE, render_history
 from .sections.markup import notice, with_unbroken_figures
@@ -75,6 +76,7 @@ def view(manager: Manager, query: Query) -> dict[str, Any]:
             "jobs": render_jobs(list(map(manager.advisor.on_job, listed_jobs))),
             "history": render_history(log.reports, query.loads, manager.advisor.on_load),
             "folders": render_folders(manager),
+            "check": render_check(manager.checkup),
         }
     digests = {name: _digest(name + html) for name, html in sections.items()}
     changed = {name: html for name, html in sections.items() if digests[name] not in query.seen}

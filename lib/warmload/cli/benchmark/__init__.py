@@ -1,1 +1,1 @@
-"""The cases that `warmload bench` and `warmload doctor` time."""
+"""The cases that `warmload bench` times."""

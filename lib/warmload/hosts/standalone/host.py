@@ -56,6 +56,9 @@ class StandaloneHost(Host):
     def folders(self) -> Sequence[Path]:
         return [self.folder]
 
+    def compute_device(self) -> torch.device:
+        return self.device
+
     def accepts(self, file_name: str) -> bool:
         return file_name.lower().endswith((".safetensors", ".gguf"))
 

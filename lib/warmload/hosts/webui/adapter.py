@@ -150,6 +150,7 @@ class Adapter:
         return self.loader.before_process(partial(self.loader.choices.before_process, original), runner, p)
 
     def _generate(self, original: Function, p: Any, *args: Any, **kwargs: Any) -> Any:
+        self.host.manager.checkup.give_way()
         self._apply_settings()
         self.service.locking.before_job(_pixels_at_once(p))
         with (

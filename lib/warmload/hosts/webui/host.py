@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from modules import paths, sd_models, shared, shared_items
+import torch
+from modules import devices, paths, sd_models, shared, shared_items
 
 from ...common.state import STATE_FOLDER
 from ...formats.header import Header
@@ -57,6 +58,9 @@ class WebUiHost(Host):
         single_file = [flags["ckpt"]] if os.path.isfile(flags.get("ckpt") or "") else []
         places = [flags.get("ckpt_dir"), *(flags.get("ckpt_dirs") or ()), sd_models.model_path, *single_file]
         return [Path(place).absolute() for place in places if place]
+
+    def compute_device(self) -> torch.device:
+        return torch.empty(0, device=devices.device).device  # "cuda" gains its index.
 
     def folders_of(self, role: str) -> Sequence[Path]:
         return folders.folders_of(role)

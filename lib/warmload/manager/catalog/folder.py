@@ -89,9 +89,9 @@ def scan_folder(folder: Path, accepts: Accepts) -> Scan:
     return scan
 
 
-def largest_file(models: Iterable[Found]) -> Path | None:
+def largest_first(models: Iterable[Found]) -> list[Path]:
     files = [file for model in models for file in model.shards or [model] if file.size and not file.problem]
-    return max(files, key=lambda file: file.size).path if files else None
+    return [file.path for file in sorted(files, key=lambda file: -file.size)]
 
 
 def _gather_shards(files: dict[str, Found]) -> None:

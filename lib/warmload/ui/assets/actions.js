@@ -7,8 +7,8 @@ function actionsIn(panel, ask, query, messages) {
     };
     const look = (change) => (subject) => void Object.assign(query, change(subject));
 
-    async function report() {
-        const box = Object.assign(panel.querySelector("#warmload_report"), {value: await ask("/report"), hidden: false});
+    async function copy(value) {
+        const box = Object.assign(panel.querySelector("#warmload_report"), {value, hidden: false});
         try {
             await navigator.clipboard.writeText(box.value);
         } catch { // Pages served over plain HTTP from another machine have no clipboard object.
@@ -35,7 +35,10 @@ function actionsIn(panel, ask, query, messages) {
         role: look((role) => ({role, order: "name", descending: false, page: 0})),
         turn: look((step) => ({page: Math.max(0, query.page + step)})),
         more: look(() => ({more: query.more + 1})),
-        report,
+        report: async () => copy(await ask("/report")),
+        check: () => ask("/check", {check: true}),
+        cancelCheck: () => ask("/cancel-check", {cancel: true}),
+        copyCheck: async () => copy(JSON.stringify(await ask("/check"), null, 2)),
         async test(folder, button) {
             messages.tell(button, "Testing the disk. This takes a few seconds.", {stays: true});
             await ask("/test-disk", {folder});
