@@ -17,9 +17,9 @@ body:
     attributes:
       label: Warmload's report
       description: >-
-        After the problem, press **Copy report** at the bottom of the Warmload tab, and paste it here. For a slow load,
-        press **Test this disk** first. Without the tab, run `run.py doctor` in the extension's folder with the web UI's
-        Python, and paste its output. The report has the models' file names, but no paths, user names or prompts.
+        After the problem, press **Copy report** at the bottom of the Warmload tab, and paste it here. For a slow load or a
+        wrong image, press **Check this machine** first. Without the tab, run `run.py doctor` in the extension's folder with
+        the web UI's Python, and paste its output. The report has the models' file names, but no paths, user names or prompts.
       placeholder: "## Warmload report"
     validations:
       required: true
