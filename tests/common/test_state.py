@@ -68,7 +68,10 @@ def test_remembered_headers_of_each_format_open_and_older_answers_are_renewed(tm
     found = Found(Path("a.safetensors"), 2132630030, 1766670000000000000, mark="249c6ab424061d383a6694778ecae4c6")
     (known := KnownFacts(tmp_path)).load()
     assert (known.file.problem, known.largest_file()) == (None, found.path)
-    assert known.of(found) == (Facts("SD 1.x", "fp16", 2132470614) if version == "3" else None)
+    assert known.of(found) is None
+    with monkeypatch.context() as patch:
+        patch.setattr("warmload.manager.catalog.facts.EDITION", 1)  # That of the newest sample.
+        assert known.of(found) == (Facts("SD 1.x", "fp16", 2132470614) if version == "3" else None)
 
     known.learn(found)
     known.save([found.path])

@@ -41,6 +41,8 @@ FAMILY_EXAMPLES = {
     "Lumina 2": [{"noise_refiner.0.ffn_norm1.weight": (2304,)}],
     "Anima": [{"llm_adapter.norm.weight": (1024,), "blocks.0.mlp.layer1.weight": (8192, 2048)}],
     "Qwen-Image": [{"txt_norm.weight": (3584,), "transformer_blocks.0.img_mod.1.bias": (18432,)}],
+    "Qwen-Image 2.1": [{"txt_in.text_norm.weight": (4096,), "modulation.1.weight": (16384, 4096)}],
+    "MOSS-Image": [{"shared_block_modulation.bias": (18432,), "layers.0.proj.ffn_up_gate.weight": (16384, 3072)}],
     "Wan": [
         _WAN | {"head.head.bias": (64,)},
         {"condition_embedder.time_proj.bias": (30720,), "patch_embedding.bias": (5120,)},
@@ -84,6 +86,8 @@ ENCODER_EXAMPLES = {
     "Qwen 3 4B": _qwen_3(2560),
     "Qwen 3 8B": _qwen_3(4096),
     "Qwen 3 VL 4B": [_qwen_3(2560)[0] | {"model.visual.deepstack_merger_list.0.norm.weight": (4096,)}],
+    "Qwen 3 VL 8B": [_qwen_3(4096)[0] | {"model.visual.deepstack_merger_list.0.norm.weight": (4608,)}],
+    "Qwen 3.5 9B": _language_model(4096, "linear_attn.A_log", "ssm_a"),
     "Qwen 2.5 VL 7B": _language_model(3584, "self_attn.k_proj.bias", "attn_k.bias"),
     "Qwen 2.5 VL mmproj": [dict.fromkeys(["v.blk.0.ffn_gate.bias", "v.patch_embd.weight.1", "mm.0.bias"], (1280,))],
     "Gemma 2 2B": _language_model(2304, "post_feedforward_layernorm.weight", "post_ffw_norm.weight"),
@@ -115,4 +119,5 @@ VAE_EXAMPLES = {
     "Flux.2": _vae(32),
     "Wan or Qwen-Image": _wan_vae(16),
     "Wan 2.2 5B": _wan_vae(48),
+    "Qwen-Image 2.1": _wan_vae(64),
 }

@@ -36,7 +36,9 @@ TEXT_ENCODERS = (
     QWEN_3_06B := _qwen_3("0.6B", 1024),
     QWEN_3_4B := _qwen_3("4B", 2560),
     QWEN_3_8B := _qwen_3("8B", 4096),
-    QWEN_3_VL := Architecture("Qwen 3 VL 4B", (_QWEN_3_VISION, Size(_LAYER_NORM, 2560))),
+    QWEN_3_VL_4B := Architecture("Qwen 3 VL 4B", (_QWEN_3_VISION, Size(_LAYER_NORM, 2560))),
+    QWEN_3_VL_8B := Architecture("Qwen 3 VL 8B", (_QWEN_3_VISION, Size(_LAYER_NORM, 4096))),
+    QWEN_35_9B := Architecture("Qwen 3.5 9B", ("*layers.0.linear_attn.A_log|blk.0.ssm_a", Size(_LAYER_NORM, 4096))),
     QWEN_25_VL := Architecture(
         "Qwen 2.5 VL 7B", ("*layers.0.self_attn.k_proj.bias|blk.0.attn_k.bias", Size(_LAYER_NORM, 3584))
     ),
@@ -54,6 +56,7 @@ _WAN_LATENTS = "conv2.bias|post_quant_conv.bias|vae.conv2.bias|first_stage_model
 VAES = (
     WAN_VAE := Architecture("Wan or Qwen-Image", (_WAN_NORM, Size(_WAN_LATENTS, 16))),
     WAN_5B_VAE := Architecture("Wan 2.2 5B", (_WAN_NORM, Size(_WAN_LATENTS, 48))),
+    QWEN_21_VAE := Architecture("Qwen-Image 2.1", (_WAN_NORM, Size(_WAN_LATENTS, 64))),
     SD_VAE := Architecture("SD or SDXL", (Size(_LATENTS, 4, COLUMNS),)),
     FLUX_VAE := Architecture("Flux or SD 3", (Size(_LATENTS, 16, COLUMNS),), absent=(_WAN_NORM,)),
     FLUX_2_VAE := Architecture("Flux.2", (Size(_LATENTS, 32, COLUMNS),)),
@@ -111,9 +114,11 @@ FAMILIES = (
     Family("Lumina 2", (Size(_LUMINA_NORM, 2304),), encoders=(GEMMA_2,), vae=FLUX_VAE),
     Family("Anima", ("llm_adapter.", "blocks.0.mlp.layer1."), encoders=(QWEN_3_06B,), vae=WAN_VAE),
     Family("Qwen-Image", ("txt_norm.weight", "transformer_blocks.0.img_mod."), encoders=(QWEN_25_VL,), vae=WAN_VAE),
+    Family("Qwen-Image 2.1", ("txt_in.text_norm.", "modulation.1."), encoders=(QWEN_3_VL_8B,), vae=QWEN_21_VAE),
+    Family("MOSS-Image", ("shared_block_modulation.", "layers.0.proj."), encoders=(QWEN_35_9B,), vae=FLUX_2_VAE),
     Family("Wan 2.2 5B", (_WAN, Size("head.head.bias|proj_out.bias", 192)), encoders=(UMT5,), vae=WAN_5B_VAE),
     Family("Wan", (_WAN, "patch_embedding."), encoders=(UMT5,), vae=WAN_VAE),
-    Family("Krea 2", ("txtfusion.projector.",), encoders=(QWEN_3_VL,), vae=WAN_VAE),
+    Family("Krea 2", ("txtfusion.projector.",), encoders=(QWEN_3_VL_4B,), vae=WAN_VAE),
     Family("ERNIE-Image", ("layers.0.mlp.linear_fc2.", "x_embedder."), encoders=(MINISTRAL,), vae=FLUX_2_VAE),
     Family("PiD", ("lq_proj.latent_proj.",), encoders=(GEMMA_2,)),  # Each is made for another VAE.
 )

@@ -21,7 +21,7 @@ from ..roles import CHECKPOINT, LORA, TITLES, file_of
 from .folder import Found
 
 FORMAT_VERSION = 3
-EDITION = 1  # Of what `examine` says. Raise it when that improves, as with a new family, and each header is read again.
+EDITION = 2  # Of what `examine` says. Raise it when that improves, as with a new family, and each header is read again.
 
 
 @dataclass(frozen=True)
