@@ -7,6 +7,7 @@ import sys
 import time
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -271,3 +272,8 @@ class TestCopyOfFormat1:
         changed = OLD | {"w2": OLD["w2"].clone()}
         changed["w2"][-1, -1] = 0
         assert load(folders[0] / name, changed) == "disk"
+
+
+def test_windows_time_of_creation_is_found_in_every_python():
+    before_3_12, listed_in_3_12 = SimpleNamespace(st_ctime_ns=5), SimpleNamespace(st_ctime_ns=0, st_birthtime_ns=5)
+    assert identity.created_ns(before_3_12) == identity.created_ns(listed_in_3_12) == 5

@@ -58,10 +58,15 @@ def marks_of(path: Path, status: os.stat_result) -> Marks:
     return marks._replace(digest=_digest_of_samples(path, status.st_size, seen_as))
 
 
+def created_ns(status: os.stat_result) -> int:
+    """On Windows. Since Python 3.12, `st_ctime` is deprecated for that, and up to 3.12.2 a listing leaves it out."""
+    return int(getattr(status, "st_birthtime_ns", status.st_ctime_ns))
+
+
 def listed_marks(real: str, status: os.stat_result, *, has_inodes: bool) -> tuple[str | int, ...]:
     """For a scan, which has a status from the folder's listing. A mount or a share is asked nothing more."""
     if not has_inodes:
-        return real, status.st_ctime_ns
+        return real, created_ns(status) if sys.platform == "win32" else status.st_ctime_ns
     if sys.platform == "win32":  # Its listings have no file id.
         return real, *_birth_and_change(Path(real), status)
     return real, status.st_ctime_ns, status.st_ino
@@ -82,7 +87,7 @@ if sys.platform == "win32":
     from .windows import change_time_ns
 
     def _birth_and_change(path: Path, status: os.stat_result) -> tuple[int, int]:
-        return status.st_ctime_ns, change_time_ns(str(path))  # Here `st_ctime` is the time of creation.
+        return created_ns(status), change_time_ns(str(path))
 
 elif sys.platform == "linux":
     _AT_FDCWD = -100

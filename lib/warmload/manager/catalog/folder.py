@@ -15,7 +15,7 @@ from ...convert.output import UNFINISHED
 from ...formats.index import RANK_FILE, is_index, shards_in
 from ...system.clutter import is_clutter
 from ...system.drives import can_write_in, keeps_inodes, real_path
-from ...system.identity import FileIdentity, listed_marks, stamp_of
+from ...system.identity import FileIdentity, created_ns, listed_marks, stamp_of
 
 Accepts = Callable[[str], bool]  # Is given a file's name.
 
@@ -200,7 +200,7 @@ def _look_at(scan: Scan, path: Path, entry: os.DirEntry[str], real_folder: str, 
 
 def _found(path: Path, real: str, status: os.stat_result, *, has_inodes: bool) -> Found:
     mark = stamp_of(*listed_marks(real, status, has_inodes=has_inodes))
-    file_id = status.st_ctime_ns if sys.platform == "win32" else status.st_ino * has_inodes  # There, its birth time.
+    file_id = created_ns(status) if sys.platform == "win32" else status.st_ino * has_inodes
     return Found(path, status.st_size, status.st_mtime_ns, mark=mark, real=real, file_id=file_id)
 
 
