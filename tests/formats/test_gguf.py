@@ -10,7 +10,7 @@ from support.files import gguf_text, original_shape_key, write_gguf
 from warmload import CheckpointError, load_file, load_into
 from warmload.cli import main
 from warmload.convert.source import open_source
-from warmload.formats.gguf import MAX_ITEMS, MAX_NESTING, read_gguf_header
+from warmload.formats.gguf import MAX_ITEMS, MAX_NESTING, MAX_VALUE_BYTES, read_gguf_header, read_gguf_metadata
 from warmload.manager.catalog.facts import Facts, examine
 from warmload.manager.catalog.folder import Found
 from warmload.system.identity import FileIdentity
@@ -33,6 +33,25 @@ def test_each_tensor_is_found(tmp_path):
         (torch.uint8, (2, 288)),
         (torch.bfloat16, (2, 1, 3, 3)),
     ]
+
+
+def test_the_metadata_has_each_value_but_a_vocabulary(tmp_path):
+    keys = [
+        (b"vocabulary", 9, struct.pack("<IQ", 0, MAX_VALUE_BYTES) + bytes(MAX_VALUE_BYTES)),
+        (b"flag", 7, b"\1"),
+        (b"offset", 11, struct.pack("<q", -5)),
+        original_shape_key("q4_k", (4, 256)),
+    ]
+    assert read_gguf_metadata(FileIdentity.of(write_gguf(tmp_path / "a.gguf", TENSORS, KEYS + keys))) == {
+        "general.architecture": "flux",
+        "tokens": ["a", ""],
+        "scores": [0.5, 1.5],
+        "general.alignment": 32,
+        "vocabulary": None,
+        "flag": True,
+        "offset": -5,
+        "comfy.gguf.orig_shape.q4_k": [4, 256],
+    }
 
 
 def test_shapes_count_values(tmp_path):

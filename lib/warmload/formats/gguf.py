@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from operator import attrgetter
@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 import torch
 
 from ..common.errors import CheckpointError, IncompleteError, cut_short, explaining_os_errors, quoted
-from ..common.units import format_bytes
+from ..common.units import KIB, format_bytes
 from ..system.identity import FileIdentity
 from ..system.stalls import unless_stalled
 from .foreign import GGUF_START, SNIFF_BYTES, describe_foreign
@@ -20,6 +20,7 @@ from .header import MAX_HEADER_BYTES, MAX_TENSORS, GgufTensor, Header, StoredTen
 MAX_KEYS = 200_000  # A tensor may have one.
 MAX_ITEMS = 4_000_000  # Texts and lists. The largest vocabularies take a quarter.
 MAX_NESTING = 8
+MAX_VALUE_BYTES = 64 * KIB  # Only a vocabulary is larger.
 
 _VERSIONS = (2, 3)
 _DEFAULT_ALIGNMENT = 32
@@ -27,7 +28,8 @@ _MAX_DIMENSIONS = 8
 _MAX_NAME_BYTES = 65_535
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 _UINT32, _INT32, _TEXT, _LIST = 4, 5, 8, 9
-_NUMBER_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+_NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_NUMBER_BYTES = {kind: struct.calcsize(f"<{code}") for kind, code in _NUMBER_CODES.items()}
 
 
 class GgufType(NamedTuple):
@@ -88,6 +90,18 @@ def read_gguf_header(file: FileIdentity) -> Header:
         return unless_stalled(file.path, read)
 
 
+@lru_cache(maxsize=64)
+def read_gguf_metadata(file: FileIdentity) -> Mapping[str, object]:
+    """Each key's value, or None in place of one beyond `MAX_VALUE_BYTES`."""
+
+    def read() -> Mapping[str, object]:
+        with file.path.open("rb") as stream:
+            return _GgufParser(file, stream).metadata()
+
+    with explaining_os_errors(file.path):
+        return unless_stalled(file.path, read)
+
+
 def parse_gguf_header(file: FileIdentity, stream: BinaryIO) -> Header:
     return _GgufParser(file, stream).header()
 
@@ -120,6 +134,7 @@ class _GgufParser:
         self._items = 0
         self._original_shapes: dict[str, tuple[int, ...]] = {}
         self._described: dict[str, GgufTensor] = {}
+        self._values: dict[str, tuple[int, int, int]] = {}  # The type of each key's value, its start and its end.
 
     def header(self) -> Header:
         if not (start := self._stream.read(SNIFF_BYTES)).startswith(GGUF_START):
@@ -144,6 +159,22 @@ class _GgufParser:
         header = Header(tensors, {}, data_start, gguf={name: self._described[name] for name in tensors})
         return header if surplus <= -data_end % alignment else replace(header, trailing_bytes=surplus)
 
+    def metadata(self) -> dict[str, object]:
+        self.header()
+        found: dict[str, object] = {}
+        for key, (kind, start, end) in self._values.items():
+            self._position = self._stream.seek(start)
+            found[key] = self._value(kind) if end - start <= MAX_VALUE_BYTES else None
+        return found
+
+    def _value(self, kind: int) -> object:
+        if kind == _TEXT:
+            return self._take(*self._numbers("<Q")).decode(errors="replace")
+        if kind == _LIST:
+            inner_kind, count = self._numbers("<IQ")
+            return [self._value(inner_kind) for _ in range(count)]
+        return self._numbers(f"<{_NUMBER_CODES[kind]}")[0]
+
     def _read_metadata(self, key_count: int) -> int:
         """Returns the alignment, notes the original shapes, and steps over the rest."""
         alignment = _DEFAULT_ALIGNMENT
@@ -152,12 +183,14 @@ class _GgufParser:
         for _ in range(key_count):
             key = self._name()
             (kind,) = self._numbers("<I")
+            start = self._position
             if key == "general.alignment" and kind == _UINT32:
                 (alignment,) = self._numbers("<I")
             elif key.startswith(_ORIGINAL_SHAPE) and kind == _LIST:
                 self._read_original_shape(key.removeprefix(_ORIGINAL_SHAPE))
             else:
                 self._skip_values(kind, 1, nesting=0)
+            self._values[key] = (kind, start, self._position)
         if not alignment:
             raise self._damaged("its alignment is zero")
         return alignment
