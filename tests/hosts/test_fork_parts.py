@@ -311,14 +311,15 @@ def test_a_failed_build_leaves_no_weights_on_the_shelf(kind, models, chosen):
 
 
 @pytest.mark.parametrize("name", ["{}.safetensors", "{}.gguf"])
-def test_neos_fast_refiner_is_streamed_cached_and_listed(models, chosen, name, reads):
+@pytest.mark.parametrize("options", [{}, {"return_metadata": True}])
+def test_neos_fast_refiner_is_streamed_cached_and_listed(models, chosen, name, options, reads):
     a, b = name.format("a"), name.format("b")
     outcomes = []
     for warmload in (False, True):
         with start("neo", models, warmload=warmload) as host:
             found = [host.switch(a, **chosen)]
             for each in (b, a, b, a):
-                host.module("modules.fast_refiner").load_over(str(models / each))
+                host.module("modules.fast_refiner").load_over(str(models / each), **options)
                 found.append(host.draw())
             outcomes.append([*found, host.switch(b)])
             if warmload:
@@ -326,6 +327,16 @@ def test_neos_fast_refiner_is_streamed_cached_and_listed(models, chosen, name, r
                 assert loads[::-1] == [(a, "disk"), (b, "disk"), *[(a, "ram"), (b, "ram")] * 2]
                 assert host.readers.files_read == []
     assert outcomes[0] == outcomes[1]
+
+
+def test_quantised_layers_are_not_refilled_after_a_refiner_that_neo_read_itself(models, chosen):
+    with start("neo", models) as host:
+        host.switch("scaled-a.safetensors", **chosen)
+        host.module("modules.fast_refiner").load_over(str(models / "scaled-b.safetensors"), return_metadata=False)
+        assert host.parts_built_for("scaled-b.safetensors") == ["unet"]
+        copy = write(models.parent / "unlisted.safetensors", scaled_model(3))
+        host.module("modules.fast_refiner").load_over(str(copy))
+        assert host.parts_built_for("scaled-a.safetensors") == ["unet"]
 
 
 def test_a_fast_refiner_that_fails_leaves_no_mixture(models):

@@ -3,19 +3,21 @@
 import importlib
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from modules import sd_models
 from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
 
 from ...timing.recorder import Recorder
 from ..forks import blueprint as blueprints
 from ..forks.files import ModelFile
 from ..forks.filling import Filling
 from ..forks.part import Part
-from ..forks.placeholders import NeedsValuesError, Placeholder, Placeholders, StoredAt, plan_weights
-from ..patches import Function, Wrapper
+from ..forks.placeholders import NeedsValuesError, Placeholder, Placeholders, StoredAt, metadata_of, plan_weights
+from ..patches import Function, Wrapper, wrapped
 from ..webui.adapter import Adapter
 from ..webui.seams import PRESENT, Seams
 
@@ -41,7 +43,7 @@ class FastRefiner:
         if (
             _MARK not in caller.co_names
             or args
-            or kwargs
+            or kwargs.keys() - {"return_metadata"}
             or _entry_for(ckpt) is None
             or self._adapter.transaction.stands_aside
         ):
@@ -50,33 +52,40 @@ class FastRefiner:
         file.require_checkpoint()
         self._placeholders = Placeholders()
         try:
-            return self._placeholders.of(file)
+            tensors = self._placeholders.of(file)
+            return (tensors, metadata_of(file)) if kwargs.get("return_metadata") else tensors
         except NeedsValuesError:
-            return original(ckpt)
+            return original(ckpt, **kwargs)
 
     def _load_state_dict(
         self, original: Function, module: nn.Module, sd: Mapping[str, Any], *args: Any, **kw: Any
     ) -> Any:
-        ours = (each for each in sd.values() if isinstance(each, Placeholder) and each.maker is self._placeholders)
-        if (first := next(ours, None)) is None:
+        model, transaction = sd_models.model_data.sd_model, self._adapter.transaction
+        _bar_refills(model, module)
+        if (filename := self._file_of(sd)) is None:
             return original(module, sd, *args, **kw)
-        model, transaction, filename = (
-            sd_models.model_data.sd_model,
-            self._adapter.transaction,
-            first.origin.file.filename,
-        )
         try:
             with transaction.lock, transaction.recording(_entry_for(filename)) as recorder:
                 self._placeholders.raise_failure()
-                self._write(model, module, sd, ModelFile(filename, recorder, self._adapter.service), recorder)
+                write = partial(self._write, ModelFile(filename, recorder, self._adapter.service), recorder)
+                with wrapped(nn.Module, "load_state_dict", write):  # Neo's function may convert some weights first.
+                    return original(module, sd, *args, **kw)
         except BaseException:  # The model may be a mixture, and Neo would take it for the original.
             blueprints.detach(model)
             sd_models.model_data.forge_hash, self._adapter.service.held_files = "", frozenset()
             setattr(importlib.import_module(_STATE), _MARK, None)
             raise
-        return None
 
-    def _write(self, model: Any, module: nn.Module, sd: Mapping[str, Any], file: ModelFile, recorder: Recorder) -> None:
+    def _file_of(self, sd: Mapping[str, Any]) -> str | None:
+        ours = (each for each in sd.values() if isinstance(each, Placeholder) and each.maker is self._placeholders)
+        return next((each.origin.file.filename for each in ours), None)
+
+    def _write(
+        self, file: ModelFile, recorder: Recorder, original: Function, module: nn.Module, *args: Any, **kwargs: Any
+    ) -> Any:
+        sd = args[0] if args else kwargs["state_dict"]
+        if self._file_of(sd) is None:
+            return original(module, *args, **kwargs)
         weights = {
             key: weight._replace(source=weight.source._replace(file=file))
             if isinstance(weight.source, StoredAt)
@@ -91,10 +100,15 @@ class FastRefiner:
         filling.run(recorder)
         recorder.settle_source()
         recorder.note("The diffusion model alone was overwritten, as the setting refiner_fast_sd asks.")
-        if isinstance(blueprint := blueprints.attached_to(model), blueprints.Blueprint):
-            for built in blueprint.parts.values():
-                if built.module is module and built.refilled_layers:
-                    built.obstacle = "the web UI has loaded a refiner over the previous one's quantised layers"
+        return _IncompatibleKeys(*part.finish_loading(weights))
+
+
+def _bar_refills(model: Any, module: nn.Module) -> None:
+    """What a second load leaves in a quantised layer cannot be undone, whoever has read the file."""
+    if isinstance(blueprint := blueprints.attached_to(model), blueprints.Blueprint):
+        for built in blueprint.parts.values():
+            if built.module is module and built.refilled_layers:
+                built.obstacle = "the web UI has loaded a refiner over the previous one's quantised layers"
 
 
 def _entry_for(filename: object) -> Any:

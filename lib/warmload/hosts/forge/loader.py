@@ -9,14 +9,13 @@ from typing import Any
 
 from modules import processing, sd_models
 
-from ...formats.foreign import is_safetensors
 from ...formats.modules import require_fitting_modules
 from ...manager.outlook import Choice
 from ..forks import blueprint as blueprints
 from ..forks import sharded
 from ..forks.design import Design, main_dtypes
 from ..forks.loader import ForkLoader, HostFunction, skipping_collections
-from ..forks.placeholders import PartWeights, Placeholders
+from ..forks.placeholders import PartWeights, Placeholders, metadata_of
 from ..forks.readers import uncovering_read_errors
 from ..forks.switch import ForkSwitch
 from ..patches import Function, Wrapper
@@ -200,8 +199,7 @@ class ForgeLoader(ForkLoader):
             tensors = switch.build.tensors_for(file, host_reader, must_call_host=is_shared)
         if not kwargs.get("return_metadata") or isinstance(tensors, tuple):
             return tensors
-        metadata = dict(file.load.header.metadata) if is_safetensors(ckpt) else None
-        return tensors, metadata or None  # Neo's quantised formats are described there.
+        return tensors, metadata_of(file)
 
     def _build_component(self, original: Function, guess: Any, *args: Any, **kwargs: Any) -> Any:
         switch = self._own_switch()

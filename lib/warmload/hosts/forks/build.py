@@ -99,12 +99,15 @@ class Build:
     ) -> Any:
         is_ours = any(isinstance(each, Placeholder) and each.maker is self.placeholders for each in state_dict.values())
         options = dict(zip(("strict", "assign"), args, strict=False)) | kwargs
-        if not is_ours or options.get("assign"):
+        assigns = bool(options.get("assign"))  # Neo constructs on the meta device if the file has the dtype it wants.
+        if not is_ours or (assigns and any(hasattr(each, "gguf_cls") for each in state_dict.values())):
             return original(module, state_dict, *args, **kwargs)
-        weights, part = plan_weights(state_dict), Part(module)
+        weights, part = plan_weights(state_dict, are_adopted=assigns), Part(module)
         kind = self._kind_of_part_with(weights)
         self._recorder.mark(f"Build the {kind or 'layers'}", kind=BUILD)
         part.expect(weights)
+        if assigns:
+            part.adopt({key: getattr(each, "blank", each) for key, each in state_dict.items()})
         device = self.placement.device_for(kind, part.nbytes(weights)) if kind else None
         if ARENA.is_open and all(tensor.is_cpu for tensor in part.tensors_at()):
             part.empty_slots()  # The host's constructor has taken fresh memory.

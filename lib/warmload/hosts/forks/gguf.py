@@ -1,5 +1,6 @@
 """What a host's reader makes of a GGUF file's tensors. Versions differ in that, so the reader itself is asked."""
 
+import copy
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...formats.gguf import read_gguf_metadata
 from ...formats.header import GgufTensor
+from ...system.identity import FileIdentity
 from ..patches import Function, wrapped
 
 _READERS_MODULE = "backend.utils"
@@ -99,6 +102,31 @@ class GgufForms:
         return GgufForm(stored, shape, storage_shape, example.dtype, example, convert)
 
 
+class _MetadataReader:
+    """Stands in for the package's reader, on a file without tensors. The real file is read only on request."""
+
+    tensors = ()
+
+    def __init__(self, file: FileIdentity) -> None:
+        self._file = file
+
+    @property
+    def fields(self) -> dict[str, SimpleNamespace]:
+        values = read_gguf_metadata(self._file)
+        return {key: SimpleNamespace(contents=partial(_contents, value)) for key, value in values.items()}
+
+
+def gguf_metadata(file: FileIdentity) -> Any:
+    """What the host's reader gives beside the tensors. Neo chooses by it how to convert a text encoder."""
+    return _run_reader(_MetadataReader(file), return_metadata=True)[1]
+
+
+def _contents(value: object) -> object:
+    if value is None:
+        raise NotImplementedError("the web UI's reader wants a GGUF file's vocabulary")
+    return copy.deepcopy(value)
+
+
 def _package() -> Any:
     """The host's own copy of gguf."""
     return sys.modules[_READERS_MODULE].gguf
@@ -139,12 +167,15 @@ def _read(stored: GgufTensor, raw: Tensor) -> Tensor:
         fields[_ORIGINAL_SHAPE + _NAME] = SimpleNamespace(
             types=types, parts=[[n] for n in shape], data=range(len(shape))
         )
+    tensor: Tensor = _run_reader(SimpleNamespace(tensors=[table_row], fields=fields, get_field=fields.get))[_NAME]
+    return tensor
+
+
+def _run_reader(opened: object, **options: bool) -> Any:
+    """The host's, which gets `opened` from the package."""
 
     def open_file(original: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
-        if path != _PATH:  # Another thread's.
-            return original(path, *args, **kwargs)
-        return SimpleNamespace(tensors=[table_row], fields=fields, get_field=fields.get)
+        return opened if path == _PATH else original(path, *args, **kwargs)  # Another thread may be reading too.
 
-    with wrapped(gguf, "GGUFReader", open_file):
-        tensor: Tensor = sys.modules[_READERS_MODULE].load_torch_file(_PATH)[_NAME]
-    return tensor
+    with wrapped(_package(), "GGUFReader", open_file):
+        return sys.modules[_READERS_MODULE].load_torch_file(_PATH, **options)

@@ -22,6 +22,7 @@ PLAIN_TYPES = (Tensor, nn.Parameter)
 _ABSENT = object()
 _CAST_KEYS = ("weight", "bias")
 _SMALL_BYTES = 1 * MIB
+_DEVICE_NOTE = "_initial_device"
 
 
 class Place(NamedTuple):
@@ -34,6 +35,10 @@ class Place(NamedTuple):
     def tensor(self) -> Tensor:
         tensor: Tensor = self.table[self.attribute]
         return tensor
+
+    def renew(self, dtype: torch.dtype) -> None:
+        """Gives it an empty tensor of its own, in RAM."""
+        self.table[self.attribute] = _as_kind_of(self.tensor, torch.empty(0, dtype=dtype))
 
 
 def partition(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, "Place | CustomLayer"]]:
@@ -84,6 +89,7 @@ class CustomLayer:
         self.is_plain = False  # It ended up with a plain cast of each weight under the same key, and nothing else.
         self.cast_keys: list[str] = []  # Those whose stored dtype makes no difference to it.
         self.loose_keys: list[str] = []  # Mere attributes, until a cast at first use makes parameters of them.
+        self.adopted: dict[str, torch.dtype] = {}  # The dtype of each weight that it gets with `assign`.
         self._own = {  # The tensors that its constructor made, for its loading to copy into.
             key: (place, place.tensor.shape, place.tensor.dtype)
             for key, place in places_of(layer).items()
@@ -110,10 +116,8 @@ class CustomLayer:
         dtype = self._casts_to(weights)
         self.cast_keys = [key for key in weights if dtype is not None and key in _CAST_KEYS]
         storages = [tensor.untyped_storage() for tensor in spare if tensor.is_cpu and device.type == "cpu"]
-        values = {
-            key: _value_for(weight, dtype if key in self.cast_keys else None, device, storages, filling)
-            for key, weight in weights.items()
-        }
+        dtypes = dict.fromkeys(self.cast_keys, dtype) | self.adopted
+        values = {key: _value_for(each, dtypes.get(key), device, storages, filling) for key, each in weights.items()}
         filling.then(adopting_bytes([weight.form for weight in weights.values()])(partial(self._load, values)))
 
     def empty(self) -> None:
@@ -122,10 +126,11 @@ class CustomLayer:
             place.table[place.attribute] = _without_values(place.tensor)
 
     def _device(self) -> torch.device:
-        """Until they are loaded, Neo's GGUF layers note it in a dict, and Forge's keep a small parameter there."""
+        """Until they are loaded, Neo's GGUF layers have a note of it, and Forge's keep a small parameter there."""
         if isinstance(note := vars(self.layer).get("dummy"), dict):
             return torch.device(note["device"] or "cpu")
-        return next((tensor.device for tensor in self.layer.parameters()), torch.device("cpu"))
+        devices = (tensor.device for tensor in self.layer.parameters() if not tensor.is_meta)
+        return torch.device(vars(self.layer).get(_DEVICE_NOTE) or next(devices, "cpu"))
 
     def _reset(self) -> list[Tensor]:
         """Makes it as it was before its loading. Returns the tensors that it has let go of."""
@@ -140,16 +145,20 @@ class CustomLayer:
     def _move(self, keys: Collection[str], device: torch.device) -> None:
         if isinstance(note := vars(self.layer).get("dummy"), dict):
             note["device"] = device
+        if _DEVICE_NOTE in vars(self.layer):
+            vars(self.layer)[_DEVICE_NOTE] = device
         for key, (place, shape, dtype) in self._own.items():
-            tensor = place.tensor
+            if (tensor := place.tensor).is_meta:
+                continue
             if tensor.shape != shape or (key in keys and (tensor.device, tensor.dtype) != (device, dtype)):
-                place.table[place.attribute] = _as_kind_of(tensor, ARENA.empty(shape, dtype, device))
+                blank = ARENA.empty(shape, dtype, torch.device("meta") if self.adopted else device)
+                place.table[place.attribute] = _as_kind_of(tensor, blank)
             elif tensor.device != device or tensor.dtype != dtype:
                 place.table[place.attribute] = _as_kind_of(tensor, tensor.detach().to(device, dtype))
 
     def _casts_to(self, weights: PartWeights) -> torch.dtype | None:
         """The dtype that Forge's and Neo's linear layers cast unquantised weights to."""
-        if any(w.form is not None or not is_castable(w.dtype) for w in weights.values()):
+        if self.adopted or any(w.form is not None or not is_castable(w.dtype) for w in weights.values()):
             return None
         if (dummy := self.layer._parameters.get("dummy")) is not None:
             return dummy.dtype if weights.keys() <= {*_CAST_KEYS, "scale_weight"} else None
@@ -162,7 +171,9 @@ class CustomLayer:
         samples = Samples(given) if may_be_plain else None
         tables = [t for layer in all_modules(self.layer) for t in (vars(layer), layer._parameters, layer._buffers)]
         earlier = [dict(table) for table in tables]
-        self.missing, self.unexpected = nn.Module.load_state_dict(self.layer, given, strict=False)
+        self.missing, self.unexpected = nn.Module.load_state_dict(
+            self.layer, given, strict=False, assign=bool(self.adopted)
+        )
         self._undo = [
             (table, name, _without_values(before.get(name, _ABSENT)))
             for table, before in zip(tables, earlier, strict=True)
@@ -188,8 +199,7 @@ def _value_for(
     weight: PlannedWeight, dtype: torch.dtype | None, device: torch.device, storages: list[Any], filling: Filling
 ) -> Callable[[], Tensor]:
     source, form = weight.source, weight.form
-    is_text = weight.dtype == torch.uint8 and len(weight.shape) == 1 and form is None  # JSON about the quantisation.
-    if is_text:
+    if weight.is_text:
         device = torch.device("cpu")
     if not isinstance(source, StoredAt) or (form is not None and form.wrapper is None):
         value = filling.value_of(weight)
@@ -220,8 +230,8 @@ def _inner_tensors(tensor: Any) -> list[Tensor]:
 
 
 def _without_values(value: Any) -> Any:
-    is_large = type(value) in PLAIN_TYPES and value.numel() * value.element_size() > _SMALL_BYTES
-    return _as_kind_of(value, torch.empty(0, dtype=value.dtype)) if is_large else value
+    is_dropped = type(value) in PLAIN_TYPES and (value.is_meta or value.numel() * value.element_size() > _SMALL_BYTES)
+    return _as_kind_of(value, torch.empty(0, dtype=value.dtype)) if is_dropped else value
 
 
 def _as_kind_of(example: Tensor, tensor: Tensor) -> Tensor:

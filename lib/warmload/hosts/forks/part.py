@@ -1,6 +1,6 @@
 """A part of a model, such as its VAE, and the cheapest way to give it the weights of a selection."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -63,6 +63,18 @@ class Part:
                     require_fit(name, {key: tuple(weight.shape)}, {key: tuple(layout.shape)})
             elif (prefix := next((each for each in _prefixes_of(key) if each in self._custom), None)) is not None:
                 self._prefixes[key] = prefix
+
+    def adopt(self, given: Mapping[str, Tensor]) -> None:
+        """After `expect`, for a load with `assign`: each slot takes the dtype and strides of its tensor, and no tie."""
+        for key, (shape, _, _) in self._layouts.items():
+            blank = torch.empty(shape, device="meta")
+            if not given[key].is_contiguous():
+                blank = torch.empty_like(given[key], device="meta")
+            self._layouts[key] = _Layout(shape, blank.stride(), given[key].dtype)
+            self._places[key].renew(given[key].dtype)
+        for key, prefix in self._prefixes.items():
+            self._custom[prefix].adopted[key.removeprefix(prefix)] = given[key].dtype
+        self._exact_keys.update(given)
 
     def load(self, weights: PartWeights, device: torch.device | None, filling: Filling) -> None:
         """Like `write`. A layer that has no weights here is still loaded, as it is by torch."""

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...formats.dtypes import is_castable
+from ...formats.foreign import is_safetensors
 from ...system.identity import FileIdentity
 from .files import ModelFile
-from .gguf import GgufForm, GgufForms
+from .gguf import GgufForm, GgufForms, gguf_metadata
 
 _FACTS = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim")),
@@ -21,7 +23,7 @@ _FACTS = {
     Tensor.__len__,
     Tensor.__hash__,
 }
-_GGUF_FACTS = ("gguf_cls", "computation_dtype", "baked")
+_GGUF_FACTS = ("gguf_cls", "tensor_type", "computation_dtype", "baked")
 _ON_THE_CPU = torch.device("cpu")
 
 
@@ -44,6 +46,11 @@ class PlannedWeight(NamedTuple):
     dtype: torch.dtype
     source: StoredAt | Tensor
     form: GgufForm | None = None
+
+    @property
+    def is_text(self) -> bool:
+        """Such as the JSON that describes a layer's quantisation."""
+        return self.dtype == torch.uint8 and len(self.shape) == 1 and self.form is None
 
 
 PartWeights = dict[str, PlannedWeight]
@@ -96,6 +103,7 @@ class Placeholder(Tensor):
     form: GgufForm | None
     values_read: Tensor | None
     maker: Placeholders
+    cast_from: torch.dtype | None = None  # The stored dtype, if the host has asked for another.
 
     @classmethod
     def make(cls, blank: Tensor, origin: StoredAt, maker: Placeholders, form: GgufForm | None = None) -> "Placeholder":
@@ -111,9 +119,11 @@ class Placeholder(Tensor):
                 return func(first.blank, *args[1:], **(kwargs or {}))
             if func == Tensor.device.__get__:
                 return _ON_THE_CPU
-            is_slice = func is Tensor.__getitem__ and isinstance(args[1], slice) and args[1].step is None
-            if is_slice and first.form is None:
-                return first.rows(args[1])
+            if first.form is None and first.cast_from is None:
+                if func is Tensor.__getitem__ and isinstance(args[1], slice) and args[1].step is None:
+                    return first.rows(args[1])
+                if func is Tensor.to and len(args) == 2 and not kwargs and _is_cast(first.blank.dtype, args[1]):
+                    return first.cast(args[1])
         return func(*_with_values(args), **{key: _with_values(value) for key, value in (kwargs or {}).items()})
 
     def rows(self, rows: slice) -> "Placeholder":
@@ -121,6 +131,13 @@ class Placeholder(Tensor):
         blank = torch.empty((max(0, stop - start), *self.blank.shape[1:]), dtype=self.blank.dtype, device="meta")
         first_element = self.origin.first_element + start * self.blank.shape[1:].numel()
         return Placeholder.make(blank, self.origin._replace(first_element=first_element), self.maker)
+
+    def cast(self, dtype: torch.dtype) -> "Placeholder":
+        placeholder = Placeholder.make(
+            torch.empty(self.blank.shape, dtype=dtype, device="meta"), self.origin, self.maker
+        )
+        placeholder.cast_from = self.blank.dtype
+        return placeholder
 
     def with_values(self) -> Tensor:
         """They are kept, since the host may change them in place."""
@@ -130,6 +147,7 @@ class Placeholder(Tensor):
                 values = self.form.convert(raw)
             else:
                 values = raw.view(-1)[self.origin.first_element :][: self.blank.numel()].view(self.blank.shape)
+                values = values.to(self.blank.dtype)
             vars(self)["values_read"] = values
         assert self.values_read is not None
         return self.values_read
@@ -166,10 +184,24 @@ class GgufPlaceholder(Placeholder):
         return parameter.dequantize_as_pytorch_parameter()
 
 
+def _is_cast(stored: torch.dtype, asked: object) -> bool:
+    return isinstance(asked, torch.dtype) and asked != stored and is_castable(asked) and is_castable(stored)
+
+
 def _with_values(argument: Any) -> Any:
     if isinstance(argument, Placeholder):
         return argument.with_values()
     return type(argument)(map(_with_values, argument)) if type(argument) in (list, tuple) else argument
+
+
+def metadata_of(file: ModelFile) -> Any:
+    """What Neo's reader gives beside the tensors. Its quantised formats are described there."""
+    if not file.load.header.gguf:
+        return (is_safetensors(file.filename) and dict(file.load.header.metadata)) or None
+    try:
+        return gguf_metadata(file.identity)
+    except Exception as error:  # The host's reader does what we do not foresee.
+        raise NeedsValuesError from error
 
 
 def files_of(weights: PartWeights) -> set[FileIdentity]:
@@ -177,16 +209,21 @@ def files_of(weights: PartWeights) -> set[FileIdentity]:
     return {file.identity for file in files}
 
 
-def plan_weights(state_dict: Mapping[str, Any]) -> PartWeights:
-    return {key: _plan(value) for key, value in state_dict.items()}
+def plan_weights(state_dict: Mapping[str, Any], *, are_adopted: bool = False) -> PartWeights:
+    """Layers that adopt their weights keep each one's dtype, so a cast by the host can happen in the stream."""
+    return {key: _plan(value, are_adopted) for key, value in state_dict.items()}
 
 
-def _plan(value: Any) -> PlannedWeight:
+def _plan(value: Any, is_adopted: bool) -> PlannedWeight:
     if isinstance(value, Placeholder):
-        if value.values_read is None:
-            shape = value.blank.shape if value.form is None else value.form.shape
-            return PlannedWeight(shape, value.blank.dtype, value.origin, value.form)
-        value = value.values_read
+        shape = value.blank.shape if value.form is None else value.form.shape
+        stored = PlannedWeight(shape, value.cast_from or value.blank.dtype, value.origin, value.form)
+        if value.values_read is None and (is_adopted or value.cast_from is None):
+            return stored
+        values = value.with_values()
+        if stored.is_text and torch.equal(values, value.origin.file.peek(value.origin.name)):  # It was only looked at.
+            return stored
+        value = values
     if not isinstance(value, Tensor):
         raise NeedsValuesError
     return PlannedWeight(value.shape, value.dtype, value)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from warmload.formats.gguf import read_gguf_header
+from warmload.formats.gguf import read_gguf_header, read_gguf_metadata
 from warmload.system.identity import FileIdentity
 
 GGMLQuantizationType = enum.IntEnum("GGMLQuantizationType", {"F32": 0, "F16": 1, "Q4_0": 2, "Q8_0": 8})
@@ -26,7 +26,9 @@ def GGUFReader(path):  # noqa: N802
         )
         for name, stored in header.tensors.items()
     ]
-    return SimpleNamespace(tensors=rows)
+    values = read_gguf_metadata(FileIdentity.of(path))
+    fields = {key: SimpleNamespace(contents=lambda value=value: value) for key, value in values.items()}
+    return SimpleNamespace(tensors=rows, fields=fields)
 
 
 class ParameterGGUF(nn.Parameter):
