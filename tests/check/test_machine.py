@@ -1,6 +1,7 @@
 """The check of a machine, on the CPU and on the stand-in GPU."""
 
 import gc
+import itertools
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,6 +14,7 @@ from support.gpu import DEVICE, Gpu
 from warmload.check import loads, machine
 from warmload.check.machine import MachineCheck
 from warmload.common.units import GIB, MIB
+from warmload.manager.report import anonymous
 from warmload.store.locking import NEARLY_FULL_BYTES
 from warmload.system import memory, page_cache
 from warmload.transfer import page_locks, sources
@@ -104,7 +106,7 @@ def test_a_failed_self_check_is_a_failure_although_loads_fall_back(model, gpu, m
 
 def test_a_fault_that_the_self_check_misses_fails_its_own_path(model, gpu, monkeypatch):
     corrupt(gpu, monkeypatch, lambda source, non_blocking: page_locks.is_page_locked(source))
-    assert run(DEVICE, model).failures == LOCKED
+    assert run(DEVICE, model).failures == ["Upload", *LOCKED]
 
 
 def test_a_path_that_writes_nothing_fails(model, monkeypatch):
@@ -196,8 +198,10 @@ def test_it_says_whether_cold_was_cold(model, monkeypatch, left, outcome, words)
     assert sum(time.state == "cold" for time in findings.times) == 2 * (outcome == "pass")
 
 
-def test_a_web_ui_maps_no_file_on_a_mount(model, monkeypatch):
-    monkeypatch.setattr(machine, "is_on_a_mount", lambda path: True)
+@pytest.mark.parametrize("is_windows", [False, True])
+def test_a_web_ui_maps_no_file_on_a_mount_or_on_windows(model, monkeypatch, is_windows):
+    monkeypatch.setattr(machine, "is_on_a_mount", lambda path: not is_windows)
+    monkeypatch.setattr(machine, "_MAPPING_MAY_CRASH", is_windows)
     assert "Cached load by safetensors" in having("pass", run(CPU, model))
     assert "Cached load by safetensors" in having("skipped", run(CPU, model, is_in_web_ui=True))
 
@@ -228,3 +232,29 @@ def test_windows_commit_and_paging_file(model, monkeypatch):
     assert findings.facts["Commit limit"] == "600 MB of 20.00 GB available"
     assert findings.facts["Paging file"] == "4.00 GB, and can grow by 100 MB"
     assert "commit limit has no room" in having("skipped", findings)["Cached load by safetensors"]
+
+
+def test_a_gpu_that_has_gone_bad_since_its_first_load_fails_without_a_model(gpu, monkeypatch):
+    assert upload_method(DEVICE).asynchronous
+    corrupt(gpu, monkeypatch, lambda source, non_blocking: True)
+    assert run(DEVICE).failures == ["GPU self-check", "Upload"]
+
+
+def test_each_timed_load_is_compared(model, monkeypatch):
+    load, turns = loads.load_with_safetensors, itertools.count()
+    monkeypatch.setattr(loads, "load_with_safetensors", lambda *arguments: next(turns) and load(*arguments))
+    assert run(CPU, model).failures == ["Cached load by safetensors"]
+
+
+def test_an_unreadable_file_is_passed_over(model):
+    gone = model.with_name("gone.safetensors")
+    assert run(CPU, gone, model).failures == []
+    assert run(CPU, gone).failures == ["Disk"]
+
+
+def test_the_drivers_words_reach_the_report(gpu, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nCompile with more checks.")
+
+    monkeypatch.setattr(gpu, "Stream", fail)
+    assert anonymous(having("fail", run(DEVICE))["GPU self-check"]).endswith("access was encountered).")

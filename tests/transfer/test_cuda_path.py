@@ -267,5 +267,10 @@ def test_pages_that_are_not_locked_are_copied_by_several_threads_ahead_of_the_up
 
 
 def test_the_self_check_covers_the_upload_of_a_whole_span(gpu, monkeypatch):
-    monkeypatch.setattr(cuda.CudaWriter, "upload", lambda self, runs, raw: self.write([]))
+    def upload_the_first(writer, runs, raw):
+        first = runs._replace(targets=runs.targets[:1], counts=runs.counts[:1])
+        return upload(writer, first, raw[: runs.counts[0] * runs.dtype.itemsize])
+
+    upload = cuda.CudaWriter.upload
+    monkeypatch.setattr(cuda.CudaWriter, "upload", upload_the_first)
     assert devices.upload_method(DEVICE).failed_check

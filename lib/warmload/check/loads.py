@@ -86,7 +86,9 @@ def cached_in_ram(sample: Sample, *, is_locked: bool) -> Iterator[Callable[[Samp
     store = RamStore(sample.nbytes)
     store.may_pin = False
     try:
-        load(sample, sample.blank(), store)
+        load(sample, tensors := sample.blank(), store)
+        sample.verify(tensors)
+        del tensors
         with page_locked(list(store.blocks()), sample.device) if is_locked else nullcontext():
             yield load_warm
     finally:

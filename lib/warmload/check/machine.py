@@ -1,6 +1,7 @@
 """The checks of a machine in their order, each within the time and the memory that there is."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,9 +15,9 @@ from ..formats.weight_file import WeightFile, format_for
 from ..system import heap
 from ..system.identity import FileIdentity
 from ..system.speed import measure_disk
-from ..system.stalls import is_drive_error
+from ..system.stalls import StalledError, is_drive_error
 from ..transfer.buffers import free_idle_buffers
-from ..transfer.devices import upload_method
+from ..transfer.devices import check_upload_method
 from . import loads
 from .cold import is_on_a_mount, make_cold
 from .findings import FAIL, PASS, SKIPPED, Check, FailedError, Findings, LoadTime, SkippedError
@@ -26,6 +27,7 @@ from .uploads import measure_uploads
 
 DISK, UPLOAD = "Disk", "Upload"
 
+_MAPPING_MAY_CRASH = sys.platform == "win32"  # torch does not notice when Windows refuses a view of a large file.
 _MOST_SECONDS = 150
 _SECONDS_FOR_A_READ = 6  # Of the sample from the disk, which the checks make five to fifteen times.
 _MOST_BYTES = 1 * GIB
@@ -47,8 +49,8 @@ _Loader = Callable[[Sample, loads.Tensors], object]
 class MachineCheck:
     """One run of all the checks. It writes no file, and sizes its sample to `ram_bytes` of RAM.
 
-    It reads the first of the `models` that has a sound header. Inside a web UI it maps no file on a mount, whose loss
-    would end the process.
+    It reads the first of the `models` that has a sound header. Inside a web UI it maps no file on Windows or on a
+    mount, where that can end the process.
     """
 
     def __init__(self, device: torch.device, models: Sequence[Path], ram_bytes: int, *, is_in_web_ui: bool) -> None:
@@ -128,7 +130,7 @@ class MachineCheck:
 
     def _self_check(self) -> str:
         self._require_gpu()
-        method = upload_method(self._device)
+        method = check_upload_method(self._device)
         sentence = f"Loads use {method.explanation}."
         if method.failed_check:
             raise FailedError(sentence)
@@ -152,16 +154,20 @@ class MachineCheck:
         return str(self.findings.disk)
 
     def _first_sound_file(self) -> WeightFile | None:
+        unreadable = []  # Such as one that is still being copied in.
         for path in [path for path in self._models if format_for(path).is_streamed][:_TRIED_FILES]:
             self._before_each_read()
             try:
                 file = WeightFile.read(FileIdentity.of(path))
+            except StalledError:
+                raise
             except CheckpointError as error:
-                if is_drive_error(error):
-                    raise
+                unreadable += [error] * is_drive_error(error)
             else:
                 if tensors_near(file, 0, _MOST_BYTES):
                     return file
+        if unreadable:
+            raise unreadable[0]
         return None
 
     # The sample
@@ -215,7 +221,7 @@ class MachineCheck:
             began = time.perf_counter()
             loader(sample, tensors)
             seconds.append(time.perf_counter() - began)
-        compared = sample.verify(tensors)
+            compared = sample.verify(tensors)
         self.findings.times.append(LoadTime(state, name, sample.nbytes, statistics.median(seconds)))
         return compared
 
@@ -240,8 +246,8 @@ class MachineCheck:
     def _safetensors(self) -> _Loader:
         if (sample := self._sample()).file.header.gguf:
             raise SkippedError("safetensors does not read GGUF.")
-        if self._is_in_web_ui and is_on_a_mount(sample.path):
-            raise SkippedError("It would end the web UI if the mount were lost. The doctor command does time it.")
+        if self._is_in_web_ui and (_MAPPING_MAY_CRASH or is_on_a_mount(sample.path)):
+            raise SkippedError("Its mapping of the file could end the web UI here. The doctor command does time it.")
         return loads.load_with_safetensors
 
     def _cold_safetensors(self) -> str:

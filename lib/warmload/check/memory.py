@@ -54,9 +54,12 @@ def free_vram(device: torch.device) -> None:
 
 
 def can_map(nbytes: int) -> bool:
-    """safetensors maps a whole file twice, and Windows charges each mapping to its commit limit."""
+    """safetensors maps a whole file twice, and Windows charges each mapping to its commit limit.
+
+    torch crashes if one is refused, so a paging file that has yet to grow does not count.
+    """
     if sys.platform == "win32":
-        return memory.commit_headroom() > 2 * nbytes + GIB
+        return memory.measure_commit().available > 2 * nbytes + GIB
     return True
 
 

@@ -1,7 +1,7 @@
 """Which writer each device gets, and the self-check that decides it for a GPU."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,7 +23,8 @@ from .writers import CpuWriter, PlainWriter, Writer
 _EDGE_VALUES = (65504.0, 65520.0, 1e30, -1e30, 6e-8, 2.9e-8, 3.1e-8, 1e-40, -0.0, 1 + 2**-11, 1 + 3 * 2**-11)
 _SHAPE = (96, 2048, 3, 3)  # Together the casts fill more spans than the ring has buffers.
 _Casts = Sequence[tuple[torch.dtype, torch.dtype, torch.memory_format]]
-_NO_CAST: _Casts = ((torch.float16, torch.float16, torch.contiguous_format),)  # A span of these goes up in one call.
+_Pairs = dict[str, tuple[Tensor, Tensor]]  # Values as stored, and their destination.
+_BATCHED_COUNTS = (1, 7, 100_001)  # Tensors without a cast go up in one call for each span.
 _USUAL_CASTS: _Casts = (
     (torch.float16, torch.float16, torch.contiguous_format),
     (torch.float32, torch.float16, torch.contiguous_format),
@@ -74,6 +75,12 @@ def upload_method(device: torch.device) -> UploadMethod:
         return _upload_methods.get(device, _UNCHECKED)
 
 
+def check_upload_method(device: torch.device) -> UploadMethod:
+    """As of now. Loads keep to a fallback that an earlier check has chosen, so a failure of that one stands too."""
+    decided = upload_method(device)
+    return decided if decided.failed_check else _choose_method(device) or _UNCHECKED
+
+
 def known_upload_methods() -> dict[torch.device, UploadMethod]:
     return dict(_upload_methods)
 
@@ -93,38 +100,51 @@ def _choose_method(device: torch.device) -> UploadMethod | None:
         return UploadMethod(False, "plain copy")
     if "[ZLUDA]" in runtime.get_device_name(device):
         return UploadMethod(False, "plain copy, because ZLUDA's asynchronous copies are unreliable")
+    check = partial(_self_check, device, runtime)
     try:
-        if fault := _self_check(_NO_CAST, device, runtime) or _self_check(_USUAL_CASTS, device, runtime):
+        if fault := check(_uncast_pairs) or check(partial(_cast_pairs, _USUAL_CASTS)):
             why = f"plain copy, because the self-check of fast uploads failed ({fault})"
             return UploadMethod(False, why, failed_check=True)
-        if fault := _self_check(_FP8_CASTS, device, runtime):
+        if fault := check(partial(_cast_pairs, _FP8_CASTS)):
             return UploadMethod(True, f"{_PASSED}, but the CPU casts to fp8 ({fault})", casts_to_fp8=False)
     except MemoryError:
         return None
     return UploadMethod(True, _PASSED)
 
 
-def _self_check(casts: _Casts, device: torch.device, runtime: Any) -> str | None:
+def _self_check(device: torch.device, runtime: Any, pairs_on: Callable[[torch.device], _Pairs]) -> str | None:
     """Says what went wrong, if anything did. Raises only MemoryError."""
     try:
-        return _first_wrong_cast(casts, device, runtime)
+        return _first_wrong_upload(pairs_on(device), runtime)
     except Exception as error:
         if is_out_of_memory(error):  # Only torch's own allocator raises OutOfMemoryError. The driver does not.
             raise MemoryError from error
-        return f"{type(error).__name__}: {error}"
+        return f"{type(error).__name__}, {next(iter(str(error).splitlines()), '')}"  # A report cuts it at a colon.
 
 
-def _first_wrong_cast(casts: _Casts, device: torch.device, runtime: Any) -> str | None:
-    """Uploads a few megabytes, and compares them bit for bit with the CPU's casts."""
+def _uncast_pairs(device: torch.device) -> _Pairs:
+    values = _test_values().half().view(-1)
+    parts = [*(values[count : 2 * count] for count in _BATCHED_COUNTS), values, values.flip(0)]
+    return {f"fp16, in tensor {n}": (part, torch.empty_like(part, device=device)) for n, part in enumerate(parts, 1)}
+
+
+def _cast_pairs(casts: _Casts, device: torch.device) -> _Pairs:
     values = _test_values()
-    stored, destinations = {}, {}
-    for stored_dtype, dtype, memory_format in casts:
-        cast = f"{dtype_name(stored_dtype)} to {dtype_name(dtype)}"
-        stored[cast] = values.to(stored_dtype)
-        destinations[cast] = torch.empty(_SHAPE, dtype=dtype, device=device, memory_format=memory_format)
+    return {
+        f"{dtype_name(stored)} to {dtype_name(dtype)}": (
+            values.to(stored),
+            torch.empty(_SHAPE, dtype=dtype, device=device, memory_format=memory_format),
+        )
+        for stored, dtype, memory_format in casts
+    }
+
+
+def _first_wrong_upload(pairs: _Pairs, runtime: Any) -> str | None:
+    """Uploads a few megabytes, and compares them bit for bit with the CPU's casts."""
+    stored, destinations = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
     spans = plan_spans(header_for(stored).tensors.values())
     transfer = Transfer(destinations, partial(CudaWriter, runtime=runtime))
-    Stream(TensorSource(stored), spans, transfer, max_readers=1).run()
+    Stream(TensorSource(stored), spans, transfer, max_readers=1).run()  # So that buffers are used again.
     for cast, destination in destinations.items():
         expected = stored[cast].to(destination.dtype)
         if not torch.equal(flat_bytes(destination.cpu().contiguous()), flat_bytes(expected)):
