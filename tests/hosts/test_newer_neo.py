@@ -206,3 +206,15 @@ def test_a_layer_that_notes_its_device_in_an_attribute_keeps_weights_on_the_gpu(
         host.select("plain.safetensors")
         host.sd_models.forge_model_reload()
         assert host.model.forge_objects.unet.model.diffusion_model.to_k.weight.device == DEVICE
+
+
+def test_a_large_weight_that_no_file_fills_is_zero_again_after_its_layer_was_emptied(models):
+    with start("neo", models):
+        from warmload.hosts.forks.filling import Filling
+        from warmload.hosts.forks.layers import CustomLayer
+
+        layer = CustomLayer(module := nn.Linear(1024, 1024))
+        layer.adopted["bias"] = torch.float32
+        layer.empty()
+        layer.load({}, torch.device("cpu"), Filling())
+        assert torch.equal(module.weight, torch.zeros(1024, 1024))

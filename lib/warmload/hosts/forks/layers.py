@@ -150,7 +150,9 @@ class CustomLayer:
         for key, (place, shape, dtype) in self._own.items():
             if (tensor := place.tensor).is_meta:
                 continue
-            if tensor.shape != shape or (key in keys and (tensor.device, tensor.dtype) != (device, dtype)):
+            if tensor.shape != shape and key not in keys:  # No file fills it, and Neo would have given it zeros.
+                place.table[place.attribute] = _as_kind_of(tensor, torch.zeros(shape, dtype=dtype, device=device))
+            elif tensor.shape != shape or (key in keys and (tensor.device, tensor.dtype) != (device, dtype)):
                 blank = ARENA.empty(shape, dtype, torch.device("meta") if self.adopted else device)
                 place.table[place.attribute] = _as_kind_of(tensor, blank)
             elif tensor.device != device or tensor.dtype != dtype:
