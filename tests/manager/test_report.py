@@ -11,7 +11,9 @@ from support.standalone import standalone
 
 from warmload import CheckpointError
 from warmload.cli import main
-from warmload.manager.report import anonymous, report_of
+from warmload.manager.report import anonymous, markdown, report_of
+from warmload.timing.recorder import Recorder
+from warmload.timing.verdicts import Verdict
 
 
 @pytest.fixture
@@ -77,3 +79,9 @@ def test_the_report_gives_the_tabs_own_advice(tmp_path, monkeypatch):
         verdict = replace(host.manager.advisor.on_load(host.service.log.reports[0])[0], finding="As in the tab.")
         monkeypatch.setattr(host.manager.advisor, "on_load", lambda report: [verdict])
         assert "- As in the tab." in report_of(host.manager)
+
+
+def test_advice_names_no_folder_of_a_linked_model():
+    load = Recorder("linked/a.safetensors").finish()
+    verdict = Verdict("fp32", "It is large.", "Switch to private/a-fp16.safetensors.", subject="private/a.safetensors")
+    assert "Switch to a-fp16.safetensors." in markdown({}, [load], judge=lambda report: [verdict])

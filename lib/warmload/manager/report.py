@@ -170,12 +170,13 @@ def _job(job: JobReport) -> Iterator[str]:
         yield from (f"| {prefix}{_text(phase.name)} | {format_seconds(phase.seconds)} |" for phase in phases)
 
 
-def _load(report: LoadReport, verdicts: Iterable[Verdict]) -> Iterator[str]:
-    folder, _, name = report.checkpoint.rpartition("/")
+def _load(report: LoadReport, verdicts: Sequence[Verdict]) -> Iterator[str]:
+    name = report.checkpoint.rpartition("/")[2]
+    folders = {each.rpartition("/")[0] for each in (report.checkpoint, *(verdict.subject for verdict in verdicts))}
 
     def text(words: str) -> str:
-        for spelling in (f"{folder}/", f"{folder}\\".replace("/", "\\")) if folder else ():
-            words = words.replace(spelling, "")
+        for folder in sorted(folders - {""}, key=len, reverse=True):  # A linked model has two.
+            words = words.replace(f"{folder}/", "").replace(f"{folder}/".replace("/", "\\"), "")
         return _text(words)
 
     outcome = "failed after" if report.error else f"from {ORIGINS.get(report.source, report.source)} in"
