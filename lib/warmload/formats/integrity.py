@@ -22,6 +22,7 @@ MAX_PADDING_BYTES = 16 * MIB
 _PADDING = b"\0\r\n"
 _BYTES_BEFORE_PADDING = 16
 _RECHECKED_BYTES = 4 * KIB
+_SCANNED_BYTES = 32 * MIB  # At a time, since the scanner copies what it suspects.
 _LET_IT_FINISH = "as an unfinished download does. Let it finish, or download the model again."
 
 
@@ -65,7 +66,8 @@ def require_no_holes_by_mapping(file: FileIdentity) -> None:
         mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
         memoryview(mapped) as data,
     ):
-        scanner.scan(0, data)
+        for start in range(0, len(data), _SCANNED_BYTES):
+            scanner.scan(start, data[start : start + _SCANNED_BYTES])
     file.require_unchanged()
     require_no_holes(file, scanner)
 

@@ -71,7 +71,7 @@ def _copy_from_ram(plan: LoadPlan, step: Step, resources: Resources) -> StepResu
     assert excerpt is not None
     is_read_by_gpu = transfer.only_uploads and excerpt.is_page_locked  # More threads would contend for Python.
     has_gpu = transfer.gpu is not None  # It may still be reading a block that has been handed to it.
-    spans = excerpt.spans(must_fit_buffers=has_gpu and not is_read_by_gpu, lets_go=not has_gpu)
+    spans = excerpt.spans(is_read_by_gpu=is_read_by_gpu, lets_go=not has_gpu)
     with closing(excerpt):
         stream = Stream(excerpt, spans, transfer, max_readers=1 if is_read_by_gpu else MANY)
         stream.run(resources.on_progress, resources.before_each_read)

@@ -164,9 +164,9 @@ class Excerpt:
     def is_page_locked(self) -> bool:
         return all(map(is_page_locked, self.blocks))
 
-    def spans(self, *, must_fit_buffers: bool, lets_go: bool) -> list[Span]:
+    def spans(self, *, is_read_by_gpu: bool, lets_go: bool) -> list[Span]:
         """If it `lets_go` of each block once that is copied, a model can grow into the RAM that the cache gives up."""
-        span_bytes = min(2 * SPAN_BYTES, BLOCK_BYTES) if must_fit_buffers else BLOCK_BYTES
+        span_bytes = BLOCK_BYTES if is_read_by_gpu else min(2 * SPAN_BYTES, BLOCK_BYTES)  # As many as a buffer holds.
         spans = plan_spans(self._tensors, span_bytes=span_bytes)
         self._spans_left = Counter(span.start // BLOCK_BYTES for span in spans if lets_go)
         return spans
