@@ -10,6 +10,7 @@ from modules import call_queue, processing, scripts, sd_models, shared
 
 from ...common.errors import CheckpointError
 from ...manager.service import Service
+from ...manager.settings import SELECTION
 from ...timing.recorder import Recorder
 from ..forks.files import ModelFile
 from ..patches import Function, Wrapper
@@ -18,7 +19,6 @@ from ..webui.choices import Choices, not_listed, require_listed
 from ..webui.clients import Options
 from ..webui.listing import listed_name
 
-_OPTION = "sd_model_checkpoint"
 _MODULES = "forge_additional_modules"
 _NOT_MODULES = ("Use same choices", "Built-in")
 
@@ -51,8 +51,8 @@ class Selection(Choices):
     def set_options(self, original: Function, options: Options) -> Any:
         """A missing part is left to the load, since its module may come with the next request."""
         changed = {key: value for key, value in options.items() if value != shared.opts.data.get(key)}
-        require_listed(changed.get(_OPTION))  # A client may post back all the options that it got, stale ones too.
-        info = sd_models.checkpoint_aliases.get(options.get(_OPTION))
+        require_listed(changed.get(SELECTION))  # A client may post back all the options that it got, stale ones too.
+        info = sd_models.checkpoint_aliases.get(options.get(SELECTION))
         if info is not None and (problem := self._problem_with(info)) is not None:
             self._service.log.add(Recorder(listed_name(info)).finish(problem))
             raise CheckpointError(problem)
@@ -65,7 +65,7 @@ class Selection(Choices):
         _paths_of(p.override_settings.get(_MODULES))
         if getattr(p, "enable_hr", False):
             _paths_of(getattr(p, "hr_additional_modules", None))
-        name = p.override_settings.get(_OPTION)
+        name = p.override_settings.get(SELECTION)
         if not shared.state.job and (info := sd_models.checkpoint_aliases.get(name)) is not None:
             # An extension's own route has begun no job, so `refresh` would take this for the user's choice.
             ModelFile(info.filename, Recorder(""), self._service, None).require_checkpoint()
@@ -79,7 +79,7 @@ class Selection(Choices):
         if info is None or sd_models.model_data.forge_loading_parameters is parameters:  # Neo's `refresh=False`.
             return result
         if not settings.is_enabled() or (problem := self._problem_with(info)) is None:
-            self._accepted = shared.opts.data.get(_OPTION)
+            self._accepted = shared.opts.data.get(SELECTION)
         elif not shared.state.job and (previous is None or previous.filename != info.filename):
             self._service.log.add(Recorder(listed_name(info)).finish(problem))
             if self._accepted is not None:
@@ -126,9 +126,9 @@ def _run_script(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _put_back(accepted: str) -> None:
     options = shared.opts.data
-    refused = options.get(_OPTION)
+    refused = options.get(SELECTION)
     for key, value in list(options.items()):  # Neo also keeps a checkpoint for each of its presets.
-        if key.startswith((_OPTION, "forge_checkpoint_")) and value == refused:
+        if key.startswith((SELECTION, "forge_checkpoint_")) and value == refused:
             options[key] = accepted
     if not shared.cmd_opts.freeze_settings:
         shared.opts.save(shared.config_filename)

@@ -8,6 +8,7 @@ from fastapi import FastAPI
 from modules import call_queue, errors, sd_models, shared
 
 from ...common.errors import CheckpointError, quoted
+from ...manager.settings import SELECTION
 from ...timing.log import explain
 from ..patches import Function, Wrapper
 from . import clients, settings
@@ -20,7 +21,6 @@ SEAMS: Seams = {
     "modules.scripts": {"ScriptRunner.before_process": "self, p", "ScriptRunner.run": "self, p"},
     "modules.sd_models": {"get_closet_checkpoint_match": PRESENT},
 }
-CHECKPOINT_OPTION = "sd_model_checkpoint"
 _PART_OPTIONS = ("sd_vae", "sd_text_encoder", "forge_additional_modules")
 _FILE_NAME = re.compile(r"(.+\.(?:safetensors|ckpt|gguf))(?:\s*\[[^]]+])?", re.IGNORECASE)
 
@@ -36,7 +36,7 @@ class Choices:
     def select(self, choice: str, is_outdated: bool) -> None:
         """An entry of the dropdown. It `is_outdated` if an earlier file of its name is running."""
         with call_queue.queue_lock:  # At its end, a running job may put back the checkpoint that it found.
-            shared.opts.set(CHECKPOINT_OPTION, choice, run_callbacks=False)
+            shared.opts.set(SELECTION, choice, run_callbacks=False)
             self._in_loading_thread(lambda: sd_models.reload_model_weights(None, None, is_outdated))
         shared.opts.save(shared.config_filename)
 
@@ -59,18 +59,18 @@ class Choices:
         for option in _PART_OPTIONS:  # After the job, the host puts back only those that it has stored before.
             if option in p.override_settings and option in shared.opts.data_labels:
                 shared.opts.data.setdefault(option, getattr(shared.opts, option))
-        name = p.override_settings.get(CHECKPOINT_OPTION)
-        if name != shared.opts.data.get(CHECKPOINT_OPTION):
+        name = p.override_settings.get(SELECTION)
+        if name != shared.opts.data.get(SELECTION):
             require_listed(name)
 
     def set_options(self, original: Function, options: Options) -> Any:
-        name = options.get(CHECKPOINT_OPTION)
+        name = options.get(SELECTION)
         require_listed(name)
-        is_selected = name is not None and name == shared.opts.data.get(CHECKPOINT_OPTION)
+        is_selected = name is not None and name == shared.opts.data.get(SELECTION)
         result = original(options)
         if is_selected and sd_models.model_data.sd_model is None:  # Its load has failed, as at start-up.
             try:
-                shared.opts.data_labels[CHECKPOINT_OPTION].onchange()
+                shared.opts.data_labels[SELECTION].onchange()
             except Exception as error:
                 CLIENT.tell(explain(error))
         return result

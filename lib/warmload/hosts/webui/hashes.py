@@ -15,6 +15,7 @@ from ...common.errors import BrokenDownloadError, CheckpointError
 from ...formats.damage import KNOWN_DAMAGE, Damage
 from ...loader.hashing import HashJob
 from ...manager.service import Service
+from ...manager.settings import SELECTION
 from ...system.identity import FileIdentity, verified_usual_path
 from ...system.stalls import if_responsive
 from ..patches import Function
@@ -192,8 +193,8 @@ class Hashes:
             info.title, info.short_title = listed.title, listed.short_title
         else:
             info.calculate_shorthash()
-        if self._retitles_selection and shared.opts.data.get("sd_model_checkpoint") == old_title:
-            shared.opts.data["sd_model_checkpoint"] = info.title
+        if self._retitles_selection and shared.opts.data.get(SELECTION) == old_title:
+            shared.opts.data[SELECTION] = info.title
         for model in models:
             # An overwrite takes both attributes off. One with another hash is from an earlier version of the file.
             own_info, own_hash = (getattr(model, name, None) for name in ("sd_checkpoint_info", "sd_model_hash"))

@@ -6,7 +6,7 @@ from typing import Any
 from modules import sd_models, shared
 
 from ...manager.errors import RefusedError
-from ...manager.settings import DEFAULT_LIMIT_GB, DEFAULTS, RAM_BUDGET, STAGING_FOLDER, STAGING_LIMIT
+from ...manager.settings import DEFAULT_LIMIT_GB, DEFAULTS, RAM_BUDGET, SELECTION, STAGING_FOLDER, STAGING_LIMIT
 from ...store.budget import AUTOMATIC
 
 ENABLED = "warmload_enabled"
@@ -75,11 +75,11 @@ def change(new: Mapping[str, str]) -> None:
 
 
 def selection() -> Any:
-    return sd_models.checkpoint_aliases.get(shared.opts.data.get("sd_model_checkpoint"))
+    return sd_models.checkpoint_aliases.get(shared.opts.data.get(SELECTION))
 
 
 def reselect(previous: Any, instead_of: Any) -> None:
     is_selected = (selected := selection()) is not None and selected.filename == instead_of.filename
     if previous is not None and is_selected and not sd_models.SkipWritingToConfig.skip:
         # Its title may have a hash that the list has since forgotten, and the host would then take any model.
-        shared.opts.data["sd_model_checkpoint"] = sd_models.checkpoint_aliases.get(previous.name, previous).title
+        shared.opts.data[SELECTION] = sd_models.checkpoint_aliases.get(previous.name, previous).title
