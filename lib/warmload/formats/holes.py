@@ -9,6 +9,7 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -64,11 +65,13 @@ class ZeroScanner:
 
     def scan(self, offset: int, data: memoryview) -> None:
         """Looks at one word in every 16 KiB, and closer only where that is zero."""
+        if not data:
+            return
         self._scanned.append((offset, offset + len(data)))
         seeds = _zero_blocks(data) if len(data) >= _BLOCK_BYTES else []
-        if not any(data[:_WORD_BYTES]):
+        if not data[0] and not any(data[:_WORD_BYTES]):
             seeds.append((0, 0))
-        if not any(data[-_WORD_BYTES:]):
+        if not data[-1] and not any(data[-_WORD_BYTES:]):
             seeds.append((len(data), len(data)))
         for start, end in seeds:
             before = bytes(data[max(0, start - _REACH_BYTES) : start])
@@ -103,20 +106,22 @@ def _zero_blocks(data: memoryview) -> list[tuple[int, int]]:
 
 
 def _joined(ranges: Iterable[tuple[int, int]]) -> list[Extent]:
-    joined: list[Extent] = []
-    for start, end in sorted(ranges):
-        if joined and start <= joined[-1].end:
-            joined[-1] = Extent(joined[-1].start, max(end, joined[-1].end))
-        else:
-            joined.append(Extent(start, end))
-    return joined
+    starts: list[int] = []
+    ends: list[int] = []
+    for start, end in sorted(ranges):  # There is one for each tensor, so no object is made here.
+        if not ends or start > ends[-1]:
+            starts.append(start)
+            ends.append(end)
+        elif end > ends[-1]:
+            ends[-1] = end
+    return list(map(Extent, starts, ends))
 
 
 class HoleFinder:
     """Judges runs of zeros among the tensors of one file. It reads only around edges that need a closer look."""
 
     def __init__(self, tensors: Iterable[StoredTensor], read: ReadBytes) -> None:
-        self._tensors = sorted((tensor for tensor in tensors if tensor.nbytes), key=lambda tensor: tensor.start)
+        self._tensors = sorted([tensor for tensor in tensors if tensor.end > tensor.start], key=attrgetter("start"))
         self._starts = [tensor.start for tensor in self._tensors]
         self._data = Extent(self._starts[0], self._tensors[-1].end) if self._tensors else Extent(0, 0)
         self._read = read
