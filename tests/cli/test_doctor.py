@@ -3,6 +3,7 @@
 import _thread
 import getpass
 import json
+import signal
 import threading
 
 import pytest
@@ -64,7 +65,10 @@ def test_ctrl_c_ends_it_quietly(arguments, capsys, reads):
             _thread.interrupt_main()
 
     is_first, reads.before = threading.Lock(), interrupt_once
-    assert main(arguments) == 130
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    status = main(arguments)
+    signal.signal(signal.SIGINT, previous)
+    assert status == 130
     assert tuple(capsys.readouterr()) == ("", "")
 
 

@@ -74,6 +74,7 @@ def test_a_load_of_the_same_file_joins_the_read(host, reads):
     reached = in_mid_read(reads, lambda: host.service.prefetcher.running.is_awaited)
     host.manager.preload(A)
     reached.wait()
+    wait_until(lambda: host.service.prefetcher.running.is_worth_joining)  # Its progress is reported in ticks.
     host.switch(A)
     host.switch(B)
     assert reads.count(A) == reads.count(B)
