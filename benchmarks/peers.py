@@ -53,8 +53,6 @@ from warmload.cli.benchmark.cases import (
 from warmload.formats.foreign import is_gguf
 from warmload.formats.shards import find_model, header_of
 from warmload.formats.weight_file import WeightFile
-from warmload.loader.load import Load
-from warmload.timing.recorder import Recorder
 from warmload.transfer.buffers import free_idle_buffers
 from warmload.transfer.threads import CORES
 
@@ -101,7 +99,7 @@ class Contest:
         cache = WarmCache(benchmark.file.size)
         free_idle_buffers()
         with PeakMemory() as peak:
-            _load(benchmark, cache)
+            benchmark.load(cache)
         return peak.growth - cache.held_bytes
 
     def _checksums_of(self, path: Path) -> list[int] | None:
@@ -126,8 +124,8 @@ class Contest:
             upload = partial(pinned.to(self._options.device).copy_, pinned, non_blocking=True)
             contenders[PLAIN_COPY] = {"one pinned upload": Case(cases.WARM, PLAIN_COPY, upload, fills_tensors=False)}
             (cache := WarmCache(benchmark.nbytes)).may_pin = False
-            contenders[NOT_LOCKED][""] = Case(cases.WARM, NOT_LOCKED, partial(_load, benchmark, cache))
-            _load(benchmark, cache)
+            contenders[NOT_LOCKED][""] = Case(cases.WARM, NOT_LOCKED, partial(benchmark.load, cache))
+            benchmark.load(cache)
         skipped = (reason for reason in benchmark.skipped if not reason.endswith("(it is GGUF)"))
         self.gaps += [f"{benchmark.file.path.stem}, {reason}" for reason in skipped]
         return contenders
@@ -139,8 +137,9 @@ class Contest:
             if setting.loader in self._outrun.get(storage, ()):
                 continue
             own = []
-            for each in (local, path) if setting.loader == FLASHPACK else ():
-                own = [packed_files.enter_context(packed_beside(each, list(benchmark.tensors)))]
+            if setting.loader == FLASHPACK:  # The local copy comes first, since `path` may be in a view of its folder.
+                packed_files.enter_context(packed_beside(local, list(benchmark.tensors)))
+                own = [packed_files.enter_context(packed_beside(path, list(benchmark.tensors)))]
             run = partial(setting, own[0] if own else path, benchmark.tensors, device)
             contenders[setting.loader][setting.label] = Case(_state_on(storage), setting.loader, run, own_files=own)
         return contenders
@@ -186,10 +185,6 @@ class Contest:
             if medians:
                 self._best[storage, loader] = min(medians, key=medians.__getitem__)
         return self._best.get((storage, loader))
-
-
-def _load(benchmark: Benchmark, cache: WarmCache) -> None:
-    Load(benchmark.file, Recorder(""), cache).fill(benchmark.tensors)
 
 
 def _precision_for(path: Path) -> torch.dtype | None:

@@ -98,12 +98,12 @@ class Transfer:
                     self._write_through_writers(span, raw, buffer)
 
     def _write_through_writers(self, span: Span, raw: Tensor, buffer: Buffer) -> None:
-        if self.gpu is not None and not is_page_locked(raw):
-            raw = buffer.holding(raw)
-        runs = self._on_gpu.runs(span, are_cast=False)
-        if self.gpu is not None and runs is not None and is_aligned(raw, runs.dtype):
-            buffer.fences.append(self.gpu.upload(runs, raw))
-            return
+        if self.gpu is not None:
+            raw = raw if is_page_locked(raw) else buffer.holding(raw)
+            runs = self._on_gpu.runs(span, are_cast=False)
+            if runs is not None and is_aligned(raw, runs.dtype):
+                buffer.fences.append(self.gpu.upload(runs, raw))
+                return
         batches: dict[Writer, list[TensorWrite]] = {}
         for piece in span.pieces:
             for destination, first_element, writer in self._targets.get(piece.tensor.name, ()):

@@ -90,11 +90,11 @@ class Benchmark:
         reads = [(1, False), (4, False)]
         if state == COLD and page_cache.supports_direct_reads(paths[0]):
             reads.append((4, True))
-        cases = [Case(state, WARMLOAD, partial(self._load, None))]
+        cases = [Case(state, WARMLOAD, partial(self.load, None))]
         if self._safetensors_reads_it:
             cases.append(Case(state, SAFETENSORS, partial(baselines.load_with_safetensors, paths, self.tensors)))
         if self._ram_holds(1):
-            cases.append(Case(state, WARMLOAD_FILLING, lambda: self._load(RamStore(self.nbytes))))
+            cases.append(Case(state, WARMLOAD_FILLING, lambda: self.load(RamStore(self.nbytes))))
         else:
             self.skipped.append(f"{state}, filling the cache: RAM does not hold it")
         for threads, direct in reads:
@@ -146,17 +146,17 @@ class Benchmark:
             self.skipped.append("warm: RAM does not hold the cache beside a copy to compare it with")
             return []
         cache = RamStore(self.nbytes)
-        self._load(cache)
+        self.load(cache)
         copies = {name: self._host_copy(tensor) for name, tensor in self.tensors.items()}
         return [
-            Case(WARM, WARMLOAD, partial(self._load, cache)),
+            Case(WARM, WARMLOAD, partial(self.load, cache)),
             Case(WARM, PLAIN_COPY, partial(baselines.copy_tensors, copies, self.tensors)),
         ]
 
     def _host_copy(self, tensor: Tensor) -> Tensor:
         return tensor.cpu().pin_memory() if tensor.is_cuda else tensor.to("cpu", copy=True)
 
-    def _load(self, cache: RamStore | None) -> None:
+    def load(self, cache: RamStore | None) -> None:
         Load(find_model(self.file.path), Recorder(self.file.path.name), cache).fill(self.tensors)
 
     def _synchronize(self) -> None:
