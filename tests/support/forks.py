@@ -25,6 +25,7 @@ _OPTIONS = {
     "casts_at_first_use": False,
     "doubles_in_engine": False,
     "online_loras": False,
+    "key_of_encoders_lora": "q.weight",
     "warmload_ram_budget": "1",
 }
 

@@ -37,8 +37,7 @@ class Slot:
     def assign(self, data: Tensor) -> None:
         """Swaps in other storage, keeping ties, and the Parameter object too where torch allows."""
         old = self.tensor
-        if self.is_parameter and torch._has_compatible_shallow_copy_type(old, data):
-            old.data = data
+        if swap_storage(old, data):
             self.put(old)
         else:
             self.put(nn.Parameter(data, old.requires_grad) if self.is_parameter else data)
@@ -47,6 +46,13 @@ class Slot:
         self.tensor = tensor
         for table, attribute in self.places:
             table[attribute] = tensor
+
+
+def swap_storage(tensor: Tensor, data: Tensor) -> bool:
+    """False, with nothing changed, unless it is a Parameter that torch lets take such data."""
+    if can_swap := isinstance(tensor, nn.Parameter) and torch._has_compatible_shallow_copy_type(tensor, data):
+        tensor.data = data
+    return can_swap
 
 
 def slots_of(module: nn.Module, *, unsaved_buffers: bool = False) -> list[Slot]:

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -23,6 +22,7 @@ from ..forks.placeholders import NeedsValuesError, PartWeights, files_of
 from ..forks.snapshot import Snapshot
 from ..forks.switch import ForkSwitch
 from ..patches import Function, wrapped
+from ..webui.structure import all_parameters
 
 _MAX_PARTS = 12
 _MAX_TOKENIZERS = 6  # Qwen's takes about 100 MB.
@@ -160,7 +160,7 @@ class Shelf:
 
 def _has_little_left(part: Part) -> bool:
     """If so, that is moved out of VRAM."""
-    tensors = list(chain(part.module.parameters(), part.module.buffers()))
+    tensors = all_parameters(part.module, buffers_too=True)
     if sum(tensor.numel() * tensor.element_size() for tensor in tensors) > _MAX_EMPTY_BYTES:
         return False
     if not all(tensor.is_cpu for tensor in tensors):

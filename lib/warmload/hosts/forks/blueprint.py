@@ -1,15 +1,17 @@
 """What a model was like when the host built it, so that another selection can be written into it."""
 
 from collections.abc import Collection
+from operator import attrgetter
 from typing import Any
 
 import torch
 from modules import processing
 from torch import nn
 
+from ...formats.contents import TEXT_ENCODER
 from ...system.identity import FileIdentity
 from ..webui.structure import Structure, all_modules
-from .build import Build, changed_option
+from .build import Build, changed_option, kind_of
 from .built_dtypes import BuiltDtypes
 from .design import Design, NotReusableError
 from .filling import Filling
@@ -87,6 +89,7 @@ class Blueprint:
     def renew(self, model: Any, design: Design, filling: Filling) -> list[Any]:
         """Makes the model as good as new, once `filling` has run. Returns the patchers taken off the host's list."""
         self._restore_attributes(model)
+        self._note_widened()
         stale = {name: self._stale(name, design) for name in self.parts}
         released = []
         for patcher, names in self._patchers:
@@ -104,6 +107,17 @@ class Blueprint:
                 self.parts[name].write(stale[name], device, filling)
         return released
 
+    def before_first_use(self, patcher: Any) -> None:
+        """A new text encoder gets its LoRAs before the host widens its embeddings, so the sums are rounded."""
+        names = next((names for own, names in self._patchers if own.model is patcher.model), [])
+        widened = {id(tensor) for name in names for tensor in self.parts[name].widened}
+        patched = self._patcher_kind.patched_keys(patcher) if widened else ()
+        if any(id(attrgetter(key)(patcher.model)) in widened for key in patched):
+            with self.in_mode_of_build():
+                self._patcher_kind.release(patcher, ())  # A kept one may still have earlier LoRAs.
+            for name in names:
+                self.parts[name].narrow()
+
     def in_mode_of_build(self) -> torch.inference_mode:
         return torch.inference_mode(self._is_inference)
 
@@ -113,6 +127,7 @@ class Blueprint:
         The host then has nothing to copy to RAM, and need not look for the model's remains.
         """
         self._restore_attributes(model)
+        self._note_widened()
         sound = [name for name in self.parts if self._obstacle_in(name) is None]
         planned = design.parts.values() if design else ()
         kept = [name for name in sound if self._dtypes[name].are_intact() and _can_keep(self.parts[name], planned)]
@@ -130,6 +145,10 @@ class Blueprint:
         if not self._dtypes[name].can_be_restored():
             return "an extension has changed the previous one's precision"
         return part.obstacle
+
+    def _note_widened(self) -> None:
+        for name, part in self.parts.items():
+            part.note_widened(is_by_host=kind_of(name) == TEXT_ENCODER and self._dtypes[name].are_intact())
 
     def _stale(self, name: str, design: Design) -> PartWeights:
         if self.parts[name].files and not self._dtypes[name].are_intact():

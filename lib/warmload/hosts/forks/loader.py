@@ -19,8 +19,8 @@ from ..webui.choices import Choices
 from ..webui.hashes import Hashes
 from ..webui.seams import PRESENT, Seams
 from ..webui.transaction import SwitchCall, SwitchTransaction
-from . import block_counts, lora_changes, readers
 from . import blueprint as blueprints
+from . import detection, lora_changes, readers
 from .placement import MANAGER_SEAMS, Placement
 from .switch import ForkSwitch, Rehearsal
 from .uploads import Uploads
@@ -47,7 +47,8 @@ class ForkLoader:
         self._transaction: SwitchTransaction[ForkSwitch] = adapter.transaction
         self._patcher = adapter.spec.patcher
         self._memory_manager = adapter.spec.memory_manager
-        self._uploads = Uploads(adapter.service.log)
+        self._uploads = Uploads(adapter.service.log, _before_first_use)
+        self._upload_seams: Seams = {self._memory_manager: {"load_models_gpu": "models, ..."}}
         self._may_use_gpu = False
         self._rehearsals_work = False  # One has agreed with what the host then built.
 
@@ -57,7 +58,8 @@ class ForkLoader:
             readers.stop_renaming()
         if not has(_SHARED_SEAMS, "it loads by itself") or not has(spec.seams, "it loads by itself"):
             return False
-        can_reuse = has(spec.reuse_seams, "files are read fast and kept warm, but each model is built anew")
+        without_reuse = "files are read fast and kept warm, but each model is built anew"
+        can_reuse = has(spec.reuse_seams, without_reuse) and has(self._upload_seams, without_reuse)
         self.why_no_reuse = None if can_reuse else f"this version of {spec.name} differs from the ones Warmload knows"
         placement_seams = {self._memory_manager: MANAGER_SEAMS}
         self._may_use_gpu = can_reuse and has(placement_seams, "a new model goes to the GPU by way of RAM")
@@ -65,9 +67,8 @@ class ForkLoader:
 
     def wrappers(self) -> Iterator[Wrapper]:
         yield script_callbacks, "model_loaded_callback", self._announce_model
-        yield from block_counts.wrappers()
-        upload_seams = {self._memory_manager: {"load_models_gpu": "models, ..."}}
-        if self._adapter.has(upload_seams, "uploads to the GPU are not timed"):
+        yield from detection.wrappers()
+        if self._adapter.has(self._upload_seams, "uploads to the GPU are not timed"):
             yield importlib.import_module(self._memory_manager), "load_models_gpu", self._uploads.load_models_gpu
         unload_seams = {self._memory_manager: {"LoadedModel.model_unload": "self, ..."}}
         if self._adapter.has(unload_seams, "the cache gives way only while weights come back into RAM, not before"):
@@ -118,6 +119,11 @@ class ForkLoader:
         switch.is_done = True
         with switch.hashes.deferred(False):
             return original(model)
+
+
+def _before_first_use(patcher: Any) -> None:
+    if isinstance(blueprint := blueprints.attached_to(sd_models.model_data.sd_model), blueprints.Blueprint):
+        blueprint.before_first_use(patcher)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """A part of a model, such as its VAE, and the cheapest way to give it the weights of a selection."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...system.arena import ARENA
 from ...system.identity import FileIdentity
-from ...transfer.slots import Slot, require_fit, slots_of
+from ...transfer.slots import Slot, require_fit, slots_of, swap_storage
 from .design import NotReusableError, is_unused
 from .filling import Filling
 from .layers import CustomLayer, Place, partition, places_of
@@ -50,6 +50,7 @@ class Part:
         self._signature: object = None
         self._sources: dict[str, _Source] = {}
         self._samples: Samples | None = None
+        self._widened: set[str] = set()  # Embeddings that the host has cast to fp32, and would cast again.
 
     # The first load
 
@@ -174,13 +175,17 @@ class Part:
 
     def write(self, weights: PartWeights, device: torch.device | None, filling: Filling) -> None:
         """Without a device, each tensor stays where it is."""
-        for key, slot in self._slots(weights):
-            tensor, (shape, strides, dtype) = slot.tensor, self._layouts[key]
+        assign = self._assigner()
+        for key in self._distinct(weights):
+            place, weight, (shape, strides, dtype) = self._places[key], weights[key], self._layouts[key]
+            if key in self._widened and weight.dtype == dtype and weight.form is None:  # So that none is rounded.
+                dtype = torch.float32
+            tensor = place.tensor
             target = device or tensor.device
             if tensor.dtype != dtype or tensor.device != target or tensor.shape != shape:
                 with _in_mode_of(tensor):
-                    slot.assign(ARENA.empty(shape, dtype, target, strides))
-            filling.write(weights[key], slot.tensor)
+                    assign(tensor, ARENA.empty(shape, dtype, target, strides))
+            filling.write(weight, place.tensor)
         for prefix, own in self._by_layer(weights).items():
             self._custom[prefix].load(own, device, filling)
         self._sources |= {key: _source_of(weight) for key, weight in weights.items()}
@@ -193,18 +198,44 @@ class Part:
         self.forget()
 
     def empty_slots(self) -> None:
-        for _, slot in self._slots(self._layouts):
-            with _in_mode_of(slot.tensor):
-                slot.assign(torch.empty(0, dtype=slot.tensor.dtype))
+        assign = self._assigner()
+        for tensor in self.tensors_at(self._distinct(self._layouts)):
+            with _in_mode_of(tensor):
+                assign(tensor, torch.empty(0, dtype=tensor.dtype))
 
-    def _slots(self, keys: Collection[str]) -> Iterator[tuple[str, Slot]]:
-        """Of tied weights' keys, the last counts."""
-        places = ((key, self._places[key]) for key in self._layouts if key in keys)
-        key_at = {(id(table), attribute): key for key, (table, attribute) in places}
-        for slot in slots_of(self.module) if key_at else ():
-            found = (key_at.get((id(table), attribute)) for table, attribute in reversed(slot.places))
-            if (key := next(filter(None, found), None)) is not None:
-                yield key, slot
+    # Embeddings
+
+    def note_widened(self, *, is_by_host: bool) -> None:
+        """If it is the host that has cast some weights to fp32, they stay so, and are written so."""
+        layouts = self._layouts.items() if is_by_host else ()
+        self._widened = {key for key, built in layouts if self._places[key].tensor.dtype == torch.float32 != built.dtype}
+
+    @property
+    def widened(self) -> list[Tensor]:
+        return list(self.tensors_at(self._widened))
+
+    def narrow(self) -> None:
+        """Back to the dtypes of a new part, which loses nothing."""
+        assign = self._assigner()
+        for key in self._distinct(self._widened):
+            with _in_mode_of(tensor := self._places[key].tensor):
+                assign(tensor, tensor.detach().to(self._layouts[key].dtype))
+
+    def _distinct(self, keys: Collection[str]) -> list[str]:
+        """Those of slots. Of tied weights' keys, the last counts."""
+        places = self._places.items()
+        return list({id(place.tensor): key for key, place in places if key in keys and key in self._layouts}.values())
+
+    def _assigner(self) -> Callable[[Tensor, Tensor], None]:
+        """It gives a tensor other storage, and looks for its ties only if the tensor itself must be replaced."""
+
+        def assign(tensor: Tensor, data: Tensor) -> None:
+            if not swap_storage(tensor, data):
+                slots.update({} if slots else {id(slot.tensor): slot for slot in slots_of(self.module)})
+                slots[id(tensor)].assign(data)
+
+        slots: dict[int, Slot] = {}
+        return assign
 
     def _plain_tensors(self) -> dict[str, Tensor]:
         return {key: self._places[key].tensor for key in self._layouts}

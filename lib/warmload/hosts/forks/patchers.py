@@ -6,12 +6,14 @@ than restored, so that nothing crosses the bus.
 """
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
 from torch import nn
+
+from ..webui.structure import all_parameters
 
 _MEMORY_MANAGERS = ("backend.memory_management", "ldm_patched.modules.model_management")  # Extensions may bring either.
 
@@ -24,6 +26,7 @@ class Patcher:
     undo: Callable[[Any, Collection[int]], None]  # Gets the model's own patcher, and the ids of overwritten tensors.
     release: Callable[[Any, Collection[int]], None]  # Also takes it off the memory manager's list, and moves nothing.
     count_as_loaded: Callable[[Any], None]  # Keeps the memory manager from making room for what is on the GPU already.
+    patched_keys: Callable[[Any], Iterable[str]]  # Those of the weights that its LoRAs change.
     changes_loras_in_ram: bool = False
 
     def require_fields(self, patcher: Any) -> None:
@@ -35,7 +38,7 @@ def complete_unload(patcher: Any) -> None:
     """reForge's "unload" moves some weights without telling the memory manager, and only a new model cures that."""
     model = patcher.model
     counts_as_loaded = bool(getattr(model, "model_loaded_weight_memory", 0)) and not model.model_lowvram
-    if counts_as_loaded and any(weight.device.type != patcher.load_device.type for weight in model.parameters()):
+    if counts_as_loaded and any(weight.device.type != patcher.load_device.type for weight in all_parameters(model)):
         patcher.unpatch_model(patcher.offload_device)
 
 
@@ -111,10 +114,11 @@ def _drop(backup: dict[str, Any], model: nn.Module, overwritten: Collection[int]
 
 
 FORGE_PATCHER = Patcher(
-    ("lora_loader.backup", "lora_loader.online_backup", "current_device"),
+    ("lora_loader.backup", "lora_loader.online_backup", "lora_patches", "current_device"),
     _undo_forge_patches,
     _release_forge_model,
     lambda patcher: None,
+    lambda patcher: (key for patches in patcher.lora_patches.values() for key in patches),
 )
 COMFY_PATCHER = Patcher(
     (
@@ -130,5 +134,6 @@ COMFY_PATCHER = Patcher(
     _undo_comfy_patches,
     _release_comfy_model,
     lambda patcher: patcher.patch_model(patcher.load_device),
+    lambda patcher: patcher.patches,
     changes_loras_in_ram=True,
 )

@@ -1,13 +1,13 @@
 """Choosing the device on which a part gets its weights, and telling the host's memory manager."""
 
 import importlib
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..webui.seams import PRESENT
+from ..webui.structure import all_parameters
 from .patchers import Patcher
 
 MANAGER_SEAMS = dict.fromkeys(
@@ -56,11 +56,12 @@ class Placement:
 
     def hand_over(self, patcher: Any, kind: Patcher) -> None:
         """The memory manager can free only what it has listed, and takes all else to lie on the offload device."""
-        tensors = chain(patcher.model.parameters(), patcher.model.buffers())
         if is_on_gpu(patcher):
             kind.count_as_loaded(patcher)
             self._manager.load_models_gpu([patcher])
-        elif any(tensor.device.type != patcher.offload_device.type for tensor in tensors):
+            return
+        tensors = all_parameters(patcher.model, buffers_too=True)
+        if any(tensor.device.type != patcher.offload_device.type for tensor in tensors):
             patcher.model.to(patcher.offload_device)
 
     def _gpu_for(self, kind: str) -> torch.device | None:
@@ -83,6 +84,6 @@ def is_on_gpu(patcher: Any) -> bool:
 
 def _bytes_by_device(module: nn.Module) -> dict[str, int]:
     nbytes: dict[str, int] = {}
-    for weight in module.parameters():
+    for weight in all_parameters(module):
         nbytes[weight.device.type] = nbytes.get(weight.device.type, 0) + weight.numel() * weight.element_size()
     return nbytes

@@ -1,7 +1,7 @@
 """Timing the uploads that a fork's memory manager makes after the load, when each part is first used."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,13 +12,15 @@ from ...timing.log import LoadLog
 from ...timing.recorder import Recorder
 from ...timing.report import HOST
 from ..patches import Function
+from ..webui.structure import all_parameters
 
 
 class Uploads:
     """Adds the first upload of each part of a model to the record of its load."""
 
-    def __init__(self, log: LoadLog) -> None:
+    def __init__(self, log: LoadLog, before_first_use: Callable[[Any], None]) -> None:
         self._log = log
+        self._before_first_use = before_first_use
         self._awaited: WeakKeyDictionary[nn.Module, tuple[Recorder, str]] = WeakKeyDictionary()
 
     def expect(self, model: Any, recorder: Recorder) -> None:
@@ -33,11 +35,13 @@ class Uploads:
             return original(models, *args, **kwargs)
         recorders, parts = zip(*(self._awaited.pop(patcher.model) for patcher in patchers), strict=True)
         recorder: Recorder = recorders[0]
+        for patcher in patchers:
+            self._before_first_use(patcher)
         in_ram, began = _bytes_in_ram(patchers), time.perf_counter()
         result = original(models, *args, **kwargs)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        seconds, moved = time.perf_counter() - began, max(0, in_ram - _bytes_in_ram(patchers))
+        seconds, moved = time.perf_counter() - began, in_ram and max(0, in_ram - _bytes_in_ram(patchers))
         has_loras = any(
             getattr(patcher, "lora_patches", None) or getattr(patcher, "patches", None) for patcher in patchers
         )
@@ -62,9 +66,11 @@ def patchers_of(model: Any) -> dict[str, Any]:
 
 
 def weights_of(model: Any) -> Iterator[Tensor]:
-    return (weight for patcher in patchers_of(model).values() for weight in patcher.model.parameters())
+    return (weight for patcher in patchers_of(model).values() for weight in all_parameters(patcher.model))
 
 
 def _bytes_in_ram(patchers: list[Any]) -> int:
-    weights = (weight for patcher in patchers for weight in patcher.model.parameters() if weight.is_cpu)
+    """Of the parts that run elsewhere."""
+    models = (patcher.model for patcher in patchers if patcher.load_device.type != "cpu")
+    weights = (weight for model in models for weight in all_parameters(model) if weight.is_cpu)
     return sum(weight.numel() * weight.element_size() for weight in weights)

@@ -1,6 +1,6 @@
 """Noticing that an extension or a patch has changed a model's layers, which a new model would not show."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from torch import Size, Tensor, nn
@@ -20,17 +20,15 @@ class Structure:
         for module in all_modules(model):
             own_type: type = type(module)
             kind, may_be_wrapper = _classify(own_type)
-            weights = module._parameters | loose_weights(module)
+            weights = module._parameters | loose if (loose := loose_weights(module)) else module._parameters
             if weights or not may_be_wrapper:
                 self._layers[id(module)] = kind
             for name, held in weights.items():
                 if held is not None:
-                    is_packed = hasattr(type(held), "__tensor_flatten__")  # Quantised, under its former dtype.
-                    self._parameters[id(module), name] = (held.shape, is_packed)
-            for table in (module._forward_pre_hooks, module._forward_hooks):
-                for key, hook in table.items():
-                    if _package_of(hook) not in (_WEB_UI, _TOKEN_MERGING):
-                        self._hooks.add(key)
+                    self._parameters[id(module), name] = (held.shape, _is_packed(type(held)))
+            if module._forward_pre_hooks or module._forward_hooks:
+                hooks = (*module._forward_pre_hooks.items(), *module._forward_hooks.items())
+                self._hooks.update(key for key, hook in hooks if _package_of(hook) not in (_WEB_UI, _TOKEN_MERGING))
             if "forward" in vars(module) and getattr(module.forward, "__func__", None) is not type(module).forward:
                 self._forwards.add(id(module))
 
@@ -59,7 +57,15 @@ def all_modules(model: nn.Module) -> Iterator[nn.Module]:
     while waiting:
         module = waiting.pop()
         yield module
-        waiting += [child for child in module._modules.values() if child is not None]
+        if module._modules:
+            waiting += [child for child in module._modules.values() if child is not None]
+
+
+def all_parameters(model: nn.Module, *, buffers_too: bool = False) -> Iterable[Tensor]:
+    """Likewise for `model.parameters()`."""
+    layers = list(all_modules(model))
+    tables = [layer._parameters for layer in layers] + [layer._buffers for layer in layers if buffers_too]
+    return {id(tensor): tensor for table in tables for tensor in table.values() if tensor is not None}.values()
 
 
 @lru_cache(maxsize=256)
@@ -67,6 +73,12 @@ def _classify(kind: type) -> tuple[type, bool]:
     """A layer's type beneath token merging, and whether it may be one of the wrappers that the hijack inserts."""
     kind = next(base for base in kind.__mro__ if _package_of(base) != _TOKEN_MERGING)
     return kind, kind is nn.Module or _package_of(kind) == _WEB_UI
+
+
+@lru_cache(maxsize=256)
+def _is_packed(kind: type) -> bool:
+    """Quantised, under its former dtype."""
+    return hasattr(kind, "__tensor_flatten__")
 
 
 def _package_of(thing: object) -> str:

@@ -159,7 +159,7 @@ def draw(engine, lora, load_models_gpu):
         if lora:
             objects.unet = objects.unet.with_lora("diffusion_model.to_k.weight", lora)
             objects.clip = SimpleNamespace(**vars(objects.clip))
-            objects.clip.patcher = objects.clip.patcher.with_lora("q.weight", lora)
+            objects.clip.patcher = objects.clip.patcher.with_lora(shared.opts.key_of_encoders_lora, lora)
     engine.forge_objects = objects = copy.copy(engine.forge_objects_after_applying_lora)
     digest = hashlib.sha256()
     if isinstance(late := getattr(objects.clip.cond_stage_model, "k", None), LateLayer):
@@ -167,7 +167,9 @@ def draw(engine, lora, load_models_gpu):
     for patcher in (objects.clip.patcher, objects.unet, objects.vae.patcher):
         load_models_gpu([patcher])
         if patcher is objects.clip.patcher:
-            patcher.model.token_embedding.float()
+            for name, layer in patcher.model.named_children():
+                if name.endswith("embedding"):
+                    layer.float()
         for key, tensor in patcher.model.state_dict().items():
             assert tensor.device == devices.device
             digest.update(f"{key} {tensor.dtype}".encode() + raw_bytes(tensor))

@@ -11,7 +11,7 @@ class ModelPatcher:
 
     def with_lora(self, key, strength):
         clone = copy.copy(self)
-        clone.lora_patches = {key: strength}
+        clone.lora_patches = {("style.safetensors", strength): {key: strength}}
         return clone
 
     def forge_unpatch_model(self, target_device=None):

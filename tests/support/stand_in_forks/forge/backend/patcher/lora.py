@@ -9,5 +9,6 @@ class LoraLoader:
         if lora_patches != self.loaded or force_refresh:
             layers.restore(self.model, self.backup)
             layers.move(self.model, devices.device)
-            self.backup = {key: layers.merge(self.model, key, strength) for key, strength in lora_patches.items()}
+            patches = (patch for lora in lora_patches.values() for patch in lora.items())
+            self.backup = {key: layers.merge(self.model, key, strength) for key, strength in patches}
             self.loaded = dict(lora_patches)

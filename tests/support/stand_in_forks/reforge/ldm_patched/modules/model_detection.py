@@ -1,5 +1,7 @@
 from modules import layers
 
+detections = []
+
 
 class Config(layers.Config):
     clip_vision_prefix = None
@@ -14,6 +16,17 @@ def unet_prefix_from_state_dict(state_dict):
 
 def model_config_from_unet(state_dict, unet_key_prefix):
     return Config(state_dict)
+
+
+def detect_unet_config(state_dict, key_prefix, metadata=None):
+    detections.append(key_prefix)
+    first = state_dict[f"{key_prefix}input_blocks.0.0.weight"]
+    return {
+        "channels": [first.shape[0]],
+        "blocks": count_blocks(list(state_dict.keys()), key_prefix + "input_blocks.{}."),
+        "is_large": "tested" in state_dict and bool(state_dict["tested"].max() > 1),
+        **(metadata or {}),
+    }
 
 
 def count_blocks(state_dict_keys, prefix_string):
