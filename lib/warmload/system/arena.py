@@ -3,6 +3,7 @@
 The first touch of fresh memory costs several times the copy into it. On a GPU, torch's own allocator does this job.
 """
 
+import math
 import mmap
 import sys
 import threading
@@ -10,6 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import mul
 
 import numpy as np
 import psutil
@@ -64,10 +66,10 @@ class Arena:
     ) -> Tensor:
         """Like `torch.empty`, which it is outside a switch or on another device."""
         strides = torch.empty(shape, device="meta").stride() if strides is None else strides
-        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        nbytes = (last + 1) * dtype.itemsize if all(shape) else 0
-        is_ours = self.is_open and device.type == "cpu" and nbytes >= _LEAST_BYTES
-        if not is_ours or self._memory is None or (place := self._take(nbytes)) is None:
+        nbytes = math.prod(shape) * dtype.itemsize if self.is_open and device.type == "cpu" else 0
+        if nbytes >= _LEAST_BYTES:
+            nbytes = (1 + sum(map(mul, shape, strides)) - sum(strides)) * dtype.itemsize
+        if nbytes < _LEAST_BYTES or self._memory is None or (place := self._take(nbytes)) is None:
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
         owner = np.frombuffer(self._memory, np.uint8, nbytes, place[0])  # The storage keeps it alive.
         weakref.finalize(owner, self._return, *place).atexit = False

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -46,11 +46,6 @@ class ModelFile:
 
     def narrow_to(self, part: str) -> None:
         self.names = [name for name in self.names if part_of(name) == part]
-
-    @cached_property
-    def blanks(self) -> dict[str, Tensor]:
-        """Each tensor's shape and dtype, on the meta device."""
-        return {name: tensor.empty("meta") for name, tensor in self.load.header.tensors.items()}
 
     @property
     def nbytes(self) -> int:

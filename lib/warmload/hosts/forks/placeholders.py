@@ -6,6 +6,7 @@ transpose a matrix or guess the prediction type, they are read for it.
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -70,7 +71,7 @@ class Placeholders:
         if not file.can_be_streamed:
             raise NeedsValuesError
         self.were_made, header = True, file.load.header
-        blanks = {name: file.blanks[name] for name in file.names}
+        blanks = {name: _blank((stored := header.tensors[name]).shape, stored.dtype) for name in file.names}
         if not header.gguf:
             return {name: Placeholder.make(blank, StoredAt(file, name), self) for name, blank in blanks.items()}
         try:
@@ -128,14 +129,12 @@ class Placeholder(Tensor):
 
     def rows(self, rows: slice) -> "Placeholder":
         start, stop, _ = rows.indices(len(self.blank))
-        blank = torch.empty((max(0, stop - start), *self.blank.shape[1:]), dtype=self.blank.dtype, device="meta")
+        blank = _blank((max(0, stop - start), *self.blank.shape[1:]), self.blank.dtype)
         first_element = self.origin.first_element + start * self.blank.shape[1:].numel()
         return Placeholder.make(blank, self.origin._replace(first_element=first_element), self.maker)
 
     def cast(self, dtype: torch.dtype) -> "Placeholder":
-        placeholder = Placeholder.make(
-            torch.empty(self.blank.shape, dtype=dtype, device="meta"), self.origin, self.maker
-        )
+        placeholder = Placeholder.make(_blank(self.blank.shape, dtype), self.origin, self.maker)
         placeholder.cast_from = self.blank.dtype
         return placeholder
 
@@ -160,7 +159,7 @@ class GgufPlaceholder(Placeholder):
 
     @staticmethod
     def of(form: GgufForm, origin: StoredAt, maker: Placeholders) -> Placeholder:
-        blank = torch.empty(form.storage_shape, dtype=form.dtype, device="meta")
+        blank = _blank(form.storage_shape, form.dtype)
         return (Placeholder if form.wrapper is None else GgufPlaceholder).make(blank, origin, maker, form)
 
     @property
@@ -182,6 +181,12 @@ class GgufPlaceholder(Placeholder):
             return GgufPlaceholder.of(self.form.dequantised(), self.origin, self.maker)
         parameter: Any = self.values_read
         return parameter.dequantize_as_pytorch_parameter()
+
+
+@lru_cache(maxsize=1024)  # A model has thousands of tensors, and few shapes.
+def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _is_cast(stored: torch.dtype, asked: object) -> bool:

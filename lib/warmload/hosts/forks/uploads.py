@@ -14,6 +14,8 @@ from ...timing.report import HOST
 from ..patches import Function
 from ..webui.structure import all_parameters
 
+_LISTED_SECONDS = 0.05  # Each addition saves the history again, beside the image that the user is waiting for.
+
 
 class Uploads:
     """Adds the first upload of each part of a model to the record of its load."""
@@ -48,7 +50,7 @@ class Uploads:
         name = f"{'Upload' if moved else 'Prepare'} the {' and '.join(parts)}{', with LoRAs' * has_loras}"
         if self._log.running is recorder:
             recorder.mark(name, moved, kind=HOST)
-        else:
+        elif moved or has_loras or seconds >= _LISTED_SECONDS:
             self._log.amend(
                 recorder.started_at, lambda report: report.followed_by(f"{name} at first use", seconds, moved, HOST)
             )
