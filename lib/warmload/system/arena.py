@@ -43,7 +43,7 @@ class Arena:
 
     @contextmanager
     def recycling(self) -> Iterator[None]:
-        """Around a switch, of which one runs at a time. Pages that a GPU's driver may have locked must not move."""
+        """Around a build, under the lock of switches. Pages that a GPU's driver may have locked must not move."""
         if self._memory is None and sys.platform == "linux" and not torch.cuda.is_initialized():
             with suppress(OSError):
                 self._reserve()

@@ -20,7 +20,7 @@ from ..webui.hashes import Hashes
 from ..webui.seams import PRESENT, Seams
 from ..webui.transaction import SwitchCall, SwitchTransaction
 from . import blueprint as blueprints
-from . import detection, lora_changes, readers
+from . import controlnets, detection, lora_changes, readers
 from .placement import MANAGER_SEAMS, Placement
 from .switch import ForkSwitch, Rehearsal
 from .uploads import Uploads
@@ -68,6 +68,7 @@ class ForkLoader:
     def wrappers(self) -> Iterator[Wrapper]:
         yield script_callbacks, "model_loaded_callback", self._announce_model
         yield from detection.wrappers()
+        yield from controlnets.wrappers(self._transaction.lock)
         if self._adapter.has(self._upload_seams, "uploads to the GPU are not timed"):
             yield importlib.import_module(self._memory_manager), "load_models_gpu", self._uploads.load_models_gpu
         unload_seams = {self._memory_manager: {"LoadedModel.model_unload": "self, ..."}}

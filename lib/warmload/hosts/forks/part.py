@@ -207,8 +207,8 @@ class Part:
 
     def note_widened(self, *, is_by_host: bool) -> None:
         """If it is the host that has cast some weights to fp32, they stay so, and are written so."""
-        layouts = self._layouts.items() if is_by_host else ()
-        self._widened = {key for key, built in layouts if self._places[key].tensor.dtype == torch.float32 != built.dtype}
+        narrow = (key for key, layout in self._layouts.items() if is_by_host and layout.dtype != torch.float32)
+        self._widened = {key for key in narrow if self._places[key].tensor.dtype == torch.float32}
 
     @property
     def widened(self) -> list[Tensor]:

@@ -60,13 +60,18 @@ class AddOnReader:
     def tensors(self, add_on: AddOn, recorder: Recorder) -> dict[str, Tensor] | None:
         """Private ones, as stored. None if the web UI had better map the file."""
         with self._serving(add_on, recorder) as load:
-            is_mapped = self._is_near(add_on, load)
+            is_cached = _is_in_page_cache(load.file.identity)
+            is_mapped = is_cached or _is_quick_to_read(add_on, load)
             tensors = None if is_mapped else {name: stored.empty() for name, stored in load.header.tensors.items()}
             with self._reading(add_on, load, recorder):
-                if tensors is None:
-                    self._check_once(add_on, load, is_about_to_be_mapped=True)
-                elif tensors:
-                    load.fill(tensors, are_new=True)
+                if tensors is not None:
+                    if tensors:
+                        load.fill(tensors, are_new=True)
+                elif self._needs_read(load, is_cached=is_cached):
+                    load.read_into_page_cache(even_if_too_large=True)
+                elif not self._usage.is_sound(file := load.file.identity):
+                    require_no_holes_by_mapping(file)
+                    recorder.bytes_read = file.size
             if tensors is None and not _is_warm(add_on, load):
                 recorder.bytes_read = load.file.identity.size
         return tensors
@@ -143,28 +148,18 @@ class AddOnReader:
         self._fetch(add_on, load, recorder, must_keep=priority in _ASKED_TO_KEEP)
 
     def _fetch(self, add_on: AddOn, load: Load, recorder: Recorder, *, must_keep: bool = False) -> None:
-        is_mapped = not must_keep and self._is_near(add_on, load)
+        is_cached = not must_keep and _is_in_page_cache(load.file.identity)
+        is_mapped = is_cached or (not must_keep and _is_quick_to_read(add_on, load))
         with self._reading(add_on, load, recorder):
-            if is_mapped:
-                self._check_once(add_on, load)
-            else:
+            if not is_mapped:
                 load.prefetch(_names(add_on, load))
+            elif self._needs_read(load, is_cached=is_cached):
+                load.read_into_page_cache(even_if_too_large=True)
 
-    def _is_near(self, add_on: AddOn, load: Load) -> bool:
-        """Asking a slow drive would wake it, so it is not asked about a file that we have."""
-        if _is_in_page_cache(load.file.identity):
-            return True
-        return not _is_warm(add_on, load) and load.is_original_fast
-
-    def _check_once(self, add_on: AddOn, load: Load, *, is_about_to_be_mapped: bool = False) -> None:
-        file = load.file.identity
-        is_unchecked = load.file.format.is_streamed and not self._usage.is_sound(file)
-        if load.hash_job is not None or (is_unchecked and not _is_in_page_cache(file)):
-            load.read_into_page_cache(even_if_too_large=True)
-        elif is_unchecked and is_about_to_be_mapped:
-            require_no_holes_by_mapping(file)
-            self._note_speed(add_on, file, SLOW_SPEED)
-            self._note_sound(add_on, load)
+    def _needs_read(self, load: Load, *, is_cached: bool) -> bool:
+        """For the hash or the check of a file that the web UI will map."""
+        is_unchecked = load.file.format.is_streamed and not self._usage.is_sound(load.file.identity)
+        return load.hash_job is not None or (is_unchecked and not is_cached)
 
     @contextmanager
     def _serving(self, add_on: AddOn, recorder: Recorder) -> Iterator[Load]:
@@ -199,19 +194,13 @@ class AddOnReader:
             return
         if not recorder.staged_bytes:
             speed = evidence.read_bytes / evidence.read_seconds if evidence.read_seconds else SLOW_SPEED
-            self._note_speed(add_on, file, speed)
+            if speed >= SLOW_SPEED:  # That may be the page cache's.
+                speed = self._usage.of(add_on).speed or HARD_DISK_SPEED * _is_on_slow_drive(file)
+            self._usage.note(add_on, speed=speed)
         has_seen_all = recorder.bytes_read >= sum(tensor.nbytes for tensor in load.header.tensors.values())
         if load.file.format.is_streamed and (has_seen_all or _is_warm(add_on, load)):
-            self._note_sound(add_on, load)
-
-    def _note_speed(self, add_on: AddOn, file: FileIdentity, speed: float) -> None:
-        if speed >= SLOW_SPEED:  # That may be the page cache's.
-            speed = self._usage.of(add_on).speed or HARD_DISK_SPEED * _is_on_slow_drive(file)
-        self._usage.note(add_on, speed=speed)
-
-    def _note_sound(self, add_on: AddOn, load: Load) -> None:
-        family = family_of_lora(load.header.shapes) if add_on.role == LORA else None
-        self._usage.note(add_on, sound_stamp=load.file.identity.stamp, family=family or "")
+            family = family_of_lora(load.header.shapes) if add_on.role == LORA else None
+            self._usage.note(add_on, sound_stamp=file.stamp, family=family or "")
 
 
 def _names(add_on: AddOn, load: Load) -> list[str]:
@@ -220,6 +209,11 @@ def _names(add_on: AddOn, load: Load) -> list[str]:
 
 def _is_warm(add_on: AddOn, load: Load) -> bool:
     return load.is_warm(_names(add_on, load))
+
+
+def _is_quick_to_read(add_on: AddOn, load: Load) -> bool:
+    """Asking a slow drive would wake it, so it is not asked about a file that we have."""
+    return not _is_warm(add_on, load) and load.is_original_fast
 
 
 def _is_in_page_cache(file: FileIdentity) -> bool:

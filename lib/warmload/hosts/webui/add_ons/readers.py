@@ -29,10 +29,11 @@ from ....timing.timeline import FileRead
 from ...patches import Function, Patches
 from .. import settings
 from .folders import folders_of, role_of
-from .requests import add_on_at
+from .requests import add_on_at, is_built_already
 from .safe_open import SafeOpen
 
 _LORAS = "lora/"  # How the web UI's names for their hashes begin.
+_TORCH = ("pt", "torch", "pytorch")
 _OWN_TORCH_LOADS = ("scripts.utils", "lib_controlnet.utils")  # sd-webui-controlnet and its heir import torch's own.
 
 
@@ -112,7 +113,7 @@ class AddOnReaders:
     def _safe_open(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("filename", "framework", "device"), args, strict=False)) | kwargs
         add_on = self._add_on_at(given.get("filename"), SAFETENSORS)
-        if add_on is None or given.get("framework") not in ("pt", "torch", "pytorch"):
+        if add_on is None or given.get("framework") not in _TORCH or is_built_already(given["filename"]):
             return original(*args, **kwargs)
         with self._telling_problems(add_on), self._service.jobs.span(f"Read {add_on.title}", READ):
             header = self._reader.header(add_on)

@@ -11,6 +11,8 @@ from modules import shared
 from ....manager.roles import CONTROLNET, LORA, UPSCALER, VAE, AddOn
 from ....system.identity import verified_usual_path
 
+FORKS_CONTROLNETS = "modules_forge.supported_controlnet"
+
 _LORA_TAG = re.compile(r"<(?:lora|lyco):([^>]+)>")
 _CONTROLNET_LISTS = {  # The forks' built-in extension, and sd-webui-controlnet.
     "lib_controlnet.global_state": "controlnet_filename_dict",
@@ -51,6 +53,11 @@ def lora_entry(name: str) -> Any:
     networks = sys.modules.get("networks")
     is_ambiguous = name.lower() in getattr(networks, "forbidden_network_aliases", ())
     return getattr(networks, "available_networks" if is_ambiguous else "available_network_aliases", {}).get(name)
+
+
+def is_built_already(filename: Any) -> bool:
+    """Neo keeps a few ControlNets, and still opens the file for each image. It then looks only at the shapes."""
+    return filename in getattr(getattr(sys.modules.get(FORKS_CONTROLNETS), "_CONTROL_MODEL_CACHE", None), "cache", ())
 
 
 def add_on_at(role: str, filename: Any) -> AddOn:

@@ -1,0 +1,58 @@
+import pytest
+import torch
+from support.add_ons import on_slow_drive, studio
+from support.files import differences, noise, write
+
+from warmload.manager.add_ons import reader
+
+MODULE = "modules_forge.supported_controlnet"
+
+
+def weights(dtype=torch.float16):
+    return {"a.weight": noise(256, 256, seed=1), "b.weight": noise(256, 256, dtype=dtype, seed=2)}
+
+
+@pytest.fixture
+def ui(tmp_path, monkeypatch, no_guesses):
+    on_slow_drive(monkeypatch)
+    with studio("neo", tmp_path, prepare=lambda host: host.module(MODULE)) as made:
+        (tmp_path / "ControlNet").mkdir()
+        made.host.shared.cmd_opts.controlnet_dir = str(tmp_path / "ControlNet")
+        made.controlnets = made.host.module(MODULE)
+        yield made
+
+
+def adopted(tensors, model):
+    return [key for key, weight in model.state_dict().items() if weight.data_ptr() == tensors[key].data_ptr()]
+
+
+def test_a_new_one_takes_over_the_private_tensors_that_need_no_cast(ui):
+    path = write(ui.root / "ControlNet" / "depth.safetensors", weights(torch.float32))
+    for _ in "from the disk", "from RAM":
+        tensors, model = ui.read(path, ui.controlnets.load)
+        assert adopted(tensors, model) == ["a.weight"]
+        assert differences(model.state_dict(), {key: each.half() for key, each in weights(torch.float32).items()}) == []
+        model.a.weight.data.zero_()
+
+
+def test_it_does_not_keep_a_file_mapped(ui, monkeypatch):
+    monkeypatch.setattr(reader, "bytes_in_page_cache", lambda path: path.stat().st_size)
+    tensors, model = ui.read(write(ui.root / "ControlNet" / "depth.safetensors", weights()), ui.controlnets.load)
+    assert (adopted(tensors, model), differences(model.state_dict(), weights())) == ([], [])
+
+
+def test_one_tensor_under_two_names_becomes_two_weights(ui):
+    tensors = dict.fromkeys(weights(), noise(256, 256).clone())
+    model = ui.controlnets.ControlNetPatcher.try_build_from_state_dict(tensors, "tied.pth")
+    assert (adopted(tensors, model), differences(model.state_dict(), tensors)) == (["a.weight"], [])
+
+
+def test_one_that_neo_still_has_is_neither_read_nor_copied(ui, reads):
+    path = write(ui.root / "ControlNet" / "depth.safetensors", weights())
+    ui.controlnets._CONTROL_MODEL_CACHE.cache[str(path)] = built = ui.read(path, ui.controlnets.load)[1]
+    ui.service.store.evict(path)
+    reads.clear()
+    assert (ui.read(path, ui.controlnets.load)[1], reads, ui.last_job["files"]) == (built, [], [])
+    ui.controlnets._CONTROL_MODEL_CACHE.cache.clear()
+    ui.read(path, ui.controlnets.load)
+    assert [file["source"] for file in ui.last_job["files"]] == ["disk"]
