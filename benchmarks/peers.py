@@ -126,8 +126,7 @@ class Contest:
             (cache := WarmCache(benchmark.nbytes)).may_pin = False
             contenders[NOT_LOCKED][""] = Case(cases.WARM, NOT_LOCKED, partial(benchmark.load, cache))
             benchmark.load(cache)
-        skipped = (reason for reason in benchmark.skipped if not reason.endswith("(it is GGUF)"))
-        self.gaps += [f"{benchmark.file.path.stem}, {reason}" for reason in skipped]
+        self.gaps += [f"{benchmark.file.path.stem}, {reason}" for reason in benchmark.skipped]
         return contenders
 
     def _peers_cases(self, storage: str, benchmark: Benchmark, local: Path, packed_files: ExitStack) -> Contenders:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ..common.errors import CheckpointError, ReadStoppedError, is_out_of_memory
+from ..common.errors import CheckpointError, ReadStoppedError, first_line, is_out_of_memory
 from ..common.units import GIB, MIB, format_bytes
 from ..formats.weight_file import WeightFile, format_for
 from ..system import heap
@@ -38,7 +38,6 @@ _SECONDS_FOR_RUNS = 2
 _TRIED_FILES = 20
 _FASTEST_SATA_DRIVE = 600e6
 _CACHE_MUST_GAIN = 1.5
-_ERROR_CHARACTERS = 200
 # In the file. A server has caches of its own, and the disk test has read the start and the middle.
 _PLACE, _OTHER_PLACE = 0.25, 0.75
 _WARMLOAD, _SAFETENSORS = "Warmload", "safetensors"
@@ -119,8 +118,7 @@ class MachineCheck:
         except Exception as error:  # A driver may raise anything, and that is a finding too.
             if is_out_of_memory(error):
                 return SKIPPED, "Memory ran out. Close other programs, and try again."
-            first_line = str(error).partition("\n")[0][:_ERROR_CHARACTERS]
-            return FAIL, f"{type(error).__name__} ({first_line})"
+            return FAIL, f"{type(error).__name__} ({first_line(error)})"
 
     # The device and the disk
 

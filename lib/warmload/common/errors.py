@@ -39,6 +39,11 @@ def quoted(name: object) -> str:
     return text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}..."
 
 
+def first_line(error: BaseException) -> str:
+    """Of a foreign error, which may go on for pages."""
+    return str(error).partition("\n")[0][:_QUOTED_CHARACTERS]
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether RAM, VRAM or Windows' commit limit has run out."""
     if isinstance(error, CheckpointError):  # Its text has users' words.

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +20,14 @@ STATE_FOLDER = "warmload-state"  # In a web UI's data folder, which an update of
 
 _LOCK_SECONDS = 5
 _RENAME_TRIES = 10
+
+
+@dataclass(frozen=True)
+class Encoded(Generic[Value]):
+    """Data that is JSON already, with the value that reading it gives. It spares a large file's parsing."""
+
+    text: str
+    value: Value
 
 
 class StateFile(Generic[Value]):
@@ -37,6 +46,7 @@ class StateFile(Generic[Value]):
         self._empty = empty
         self._lock = threading.Lock()
         self._may_write = True
+        self._last_written: Encoded[Value] | None = None
 
     def read(self) -> Value:
         with self._lock:
@@ -50,14 +60,23 @@ class StateFile(Generic[Value]):
                 with FileLock(self.path.with_suffix(".lock"), timeout=_LOCK_SECONDS):
                     current = self._read()
                     if self._may_write:
-                        self._write(json.dumps({"version": self._version, "data": change(current)}))
+                        self._write(self._encode(change(current)))
             except (OSError, NotImplementedError) as error:  # The second: a file system without locks.
                 self._complain(f"cannot be saved ({_cause(error)}), so it lasts only until a restart")
+
+    def _encode(self, data: Any) -> str:
+        if not isinstance(data, Encoded):
+            return json.dumps({"version": self._version, "data": data})
+        self._last_written = Encoded(f'{{"version": {self._version}, "data": {data.text}}}', data.value)
+        return self._last_written.text
 
     def _read(self) -> Value:
         self._may_write = True
         try:
-            stored = json.loads(self.path.read_bytes())
+            content = self.path.read_bytes()
+            if self._last_written is not None and content == self._last_written.text.encode():
+                return self._last_written.value
+            stored = json.loads(content)
             if stored["version"] <= self._version:
                 return self._parse(stored["data"])
             self._may_write = False

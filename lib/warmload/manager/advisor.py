@@ -7,14 +7,14 @@ from pathlib import Path, PurePosixPath
 from ..store.budget import cache_budget
 from ..system.memory import measure_memory
 from ..timing.job_verdicts import with_verdict_on_add_ons
-from ..timing.remedies import Means
+from ..timing.remedies import OPTIMISE, Means
 from ..timing.report import LoadReport
 from ..timing.timeline import FileRead, JobReport
 from ..timing.verdicts import Verdict, verdicts_on
 from .add_ons.library import Library
 from .catalog.catalog import Catalog, Model
 from .host import Host
-from .optimiser import OPTIMISE, conversion_for
+from .optimiser import conversion_for
 from .residency import Residency
 from .service import Service
 from .settings import RAM_BUDGET

@@ -22,12 +22,13 @@ from ..loader.scheduler import DiskScheduler, Job, Priority
 from ..system import drives
 from ..timing.log import explain
 from ..timing.recorder import Recorder
+from ..timing.remedies import OPTIMISE
 from .catalog.catalog import Model
 from .errors import RefusedError
 from .host import Host
 from .service import Service
 
-MERGE, OPTIMISE = "merge", "optimise"
+MERGE = "merge"
 READ_ONLY = "Its folder is read-only, so no new file can be written beside it."
 
 _WORTH_SHARE = 0.01

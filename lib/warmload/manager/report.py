@@ -56,16 +56,13 @@ def machine_facts() -> dict[str, str]:
 
 
 def report_of(manager: Manager) -> str:
-    service, advisor = manager.service, manager.advisor
-    jobs = list(map(advisor.on_job, worth_listing(service.jobs.reports)))
-    findings = _findings_of(manager)
-    return markdown(_facts_of(manager), service.log.reports, manager.notices(), jobs, advisor.on_load, findings)
+    return _report_with(manager, _facts_of(manager), _findings_of(manager))
 
 
 def check_of(manager: Manager) -> dict[str, Any]:
     if (findings := _findings_of(manager)) is None:
         raise RefusedError("No check has ended yet. Press Check this machine.")
-    return as_json(_facts_of(manager), findings, report_of(manager))
+    return as_json(facts := _facts_of(manager), findings, _report_with(manager, facts, findings))
 
 
 def as_json(facts: dict[str, str], findings: Findings, report: str) -> dict[str, Any]:
@@ -83,6 +80,12 @@ def time_rows(findings: Findings) -> Iterator[tuple[str, ...]]:
     for load in sorted(findings.times, key=lambda load: ("cold", "cached", "warm").index(load.state)):
         figures = format_bytes(load.bytes), format_seconds(load.seconds), format_speed(load.bytes, load.seconds)
         yield f"{load.state.title()}, {load.loader}", *figures
+
+
+def _report_with(manager: Manager, facts: dict[str, str], findings: Findings | None) -> str:
+    service, advisor = manager.service, manager.advisor
+    jobs = list(map(advisor.on_job, worth_listing(service.jobs.reports)))
+    return markdown(facts, service.log.reports, manager.notices(), jobs, advisor.on_load, findings)
 
 
 def _findings_of(manager: Manager) -> Findings | None:
@@ -147,15 +150,15 @@ def _user_names() -> set[str]:
 
 def _checks(findings: Findings) -> Iterator[str]:
     yield from (f"### Check of the machine: {findings.summary}", "")
-    yield from _table(("Check", "Outcome", "Detail"), map(astuple, findings.checks))
+    yield from _table(("Check", "Outcome", "Detail"), map(astuple, findings.checks), _text)
     if findings.times:
-        yield from ("", *_table(TIME_COLUMNS, time_rows(findings)))
+        yield from ("", *_table(TIME_COLUMNS, time_rows(findings), _text))
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]], text: Callable[[str], str]) -> Iterator[str]:
     yield f"| {' | '.join(columns)} |"
     yield "|---" * len(columns) + "|"
-    yield from (f"| {' | '.join(map(_text, row))} |" for row in rows)
+    yield from (f"| {' | '.join(map(text, row))} |" for row in rows)
 
 
 def _job(job: JobReport) -> Iterator[str]:
@@ -165,9 +168,9 @@ def _job(job: JobReport) -> Iterator[str]:
     for file in job.files:
         origin = f"from {ORIGINS[file.source]}, {format_bytes(file.bytes_read)} read"
         yield f"- {_text(file.name)} ({TITLES[file.role]}): {origin}, a wait of {format_seconds(file.seconds)}"
-    yield from ("", "| Phase | Time |", "|---|---|")
-    for prefix, phases in ("", job.phases), ("Later: ", job.later_waits):
-        yield from (f"| {prefix}{_text(phase.name)} | {format_seconds(phase.seconds)} |" for phase in phases)
+    phases = [*(("", each) for each in job.phases), *(("Later: ", each) for each in job.later_waits)]
+    rows = ((when + each.name, format_seconds(each.seconds)) for when, each in phases)
+    yield from ("", *_table(("Phase", "Time"), rows, _text))
 
 
 def _load(report: LoadReport, verdicts: Sequence[Verdict]) -> Iterator[str]:
@@ -184,9 +187,8 @@ def _load(report: LoadReport, verdicts: Sequence[Verdict]) -> Iterator[str]:
     yield f"### {text(name)}: {outcome} {format_seconds(report.seconds)}{text(target)}"
     yield ""
     yield from (f"- {text(remark)}" for remark in (report.error, *map(str, verdicts), *report.notes) if remark)
-    yield from ("", "| Phase | Time | Speed |", "|---|---|---|")
-    for phase in report.phases:
-        yield f"| {text(phase.name)} | {format_seconds(phase.seconds)} | {format_speed(phase.bytes, phase.seconds)} |"
+    rows = ((each.name, format_seconds(each.seconds), format_speed(each.bytes, each.seconds)) for each in report.phases)
+    yield from ("", *_table(("Phase", "Time", "Speed"), rows, text))
 
 
 def _text(text: str) -> str:

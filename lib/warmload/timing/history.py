@@ -1,12 +1,13 @@
 """Keeping the log of loads across restarts."""
 
+import json
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..common.state import StateFile
+from ..common.state import Encoded, StateFile
 from .report import Evidence, LoadReport, Phase
 
 FORMAT_VERSION = 1
@@ -20,8 +21,8 @@ class History:
     """The file of past loads. It is saved on a thread of its own, so that no switch waits for a slow drive."""
 
     def __init__(self, folder: Path) -> None:
-        self.file: StateFile[Reports] = StateFile(folder / "history.json", FORMAT_VERSION, self._parse, [])
-        self._last_saved: tuple[list[dict[str, Any]], Reports] = ([], [])
+        self.file: StateFile[Reports] = StateFile(folder / "history.json", FORMAT_VERSION, _parse, [])
+        self._texts: dict[int, tuple[LoadReport, str]] = {}  # By id, which holding the report keeps its own.
         self._lock = threading.Lock()
         self._unsaved: list[LoadReport] = []
         self._is_saving = False
@@ -39,17 +40,9 @@ class History:
             self.file.update(lambda earlier: self._encode(merged(earlier, reports)))
 
     # Parsing and encoding every report anew would keep the interpreter's lock from the image that follows a switch.
-    def _encode(self, reports: Sequence[LoadReport]) -> list[dict[str, Any]]:
-        known = {id(report): stored for stored, report in zip(*self._last_saved, strict=True)}
-        encoded = [known.get(id(report)) or _stored(report) for report in reports]
-        self._last_saved = encoded, list(reports)
-        return encoded
-
-    def _parse(self, stored: Any) -> Reports:
-        if not isinstance(stored, list):
-            raise TypeError("The history is not a list.")
-        last_stored, last_reports = self._last_saved
-        return last_reports if stored == last_stored else [_report(**each) for each in stored]
+    def _encode(self, reports: Sequence[LoadReport]) -> Encoded[Reports]:
+        self._texts = {id(each): self._texts.get(id(each)) or (each, json.dumps(_stored(each))) for each in reports}
+        return Encoded(f"[{', '.join(self._texts[id(each)][1] for each in reports)}]", list(reports))
 
     def _take_unsaved(self) -> list[LoadReport]:
         with self._lock:
@@ -98,6 +91,12 @@ def _stored(report: LoadReport) -> dict[str, Any]:
         "missing": list(report.missing),
         "notes": [note[:_KEPT_CHARACTERS] for note in report.notes],
     }
+
+
+def _parse(stored: Any) -> Reports:
+    if not isinstance(stored, list):
+        raise TypeError("The history is not a list.")
+    return [_report(**each) for each in stored]
 
 
 def _report(phases: Any, evidence: Any, notes: Any, missing: Any, error: Any, **plain: Any) -> LoadReport:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from ..common.console import logger
-from ..common.errors import CheckpointError, is_out_of_memory
+from ..common.errors import CheckpointError, first_line, is_out_of_memory
 from ..system.memory import measure_swapping
 from .history import History, merged
 from .recorder import Progress, Recorder
@@ -16,14 +16,13 @@ from .report import LoadReport
 from .verdicts import Verdict, verdicts_on
 
 _LONG_LOAD_SECONDS = 2
-_DETAIL_CHARACTERS = 120
 _MOST_ALERTS = 3
 
 
 def explain(error: BaseException) -> str:
     """Any error as a message for users."""
     if is_out_of_memory(error):
-        detail = str(error).partition("\n")[0][:_DETAIL_CHARACTERS] or type(error).__name__
+        detail = first_line(error) or type(error).__name__
         return (
             f"Memory ran out ({detail}). Close other programs, or choose a smaller model. "
             "On Windows, let the system manage the paging file's size."

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..common.errors import is_out_of_memory
+from ..common.errors import first_line, is_out_of_memory
 from ..formats.dtypes import dtype_name
 from ..system.raw import flat_bytes
 from .cuda import CudaWriter
@@ -77,7 +77,8 @@ def upload_method(device: torch.device) -> UploadMethod:
 
 def check_upload_method(device: torch.device) -> UploadMethod:
     """As of now. Loads keep to a fallback that an earlier check has chosen, so a failure of that one stands too."""
-    decided = upload_method(device)
+    if (decided := _upload_methods.get(device)) is None:
+        return upload_method(device)
     return decided if decided.failed_check else _choose_method(device) or _UNCHECKED
 
 
@@ -119,7 +120,7 @@ def _self_check(device: torch.device, runtime: Any, pairs_on: Callable[[torch.de
     except Exception as error:
         if is_out_of_memory(error):  # Only torch's own allocator raises OutOfMemoryError. The driver does not.
             raise MemoryError from error
-        return f"{type(error).__name__}, {next(iter(str(error).splitlines()), '')}"  # A report cuts it at a colon.
+        return f"{type(error).__name__}, {first_line(error)}"  # A report cuts it at a colon.
 
 
 def _uncast_pairs(device: torch.device) -> _Pairs:

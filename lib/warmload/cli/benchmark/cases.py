@@ -75,9 +75,9 @@ class Benchmark:
         self.tensors = {tensor.name: tensor.empty(device, dtype) for tensor in self._stored}
         self._clear()  # Untouched tensors would pass for free RAM.
         self.checksums: list[int] | None = None  # What each load must give. The first one sets it.
-        if refusal := "it is GGUF" if header.gguf else baselines.safetensors_refusal(self.paths):
+        if refusal := None if header.gguf else baselines.safetensors_refusal(self.paths):
             self.skipped.append(f"safetensors: it refuses this file ({refusal})")
-        self._safetensors_reads_it = refusal is None
+        self._safetensors_reads_it = not header.gguf and refusal is None
         make_writer(device)  # The self-check is no part of a timed load.
 
     def cases(self, state: str) -> list[Case]:

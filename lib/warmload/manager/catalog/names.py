@@ -28,10 +28,10 @@ def one_name_each(scans: Mapping[FolderWatch, Scan]) -> tuple[Candidates, dict[P
     for name in sorted(by_name, key=rank):
         *hidden, (watch, found) = by_name[name]
         path = usual.setdefault(content := _content_of(found), found.path)
-        other_paths |= {
-            each.path: path for _, each in by_name[name] if each.path != path and _content_of(each) == content
-        }
-        if path == found.path:
+        if hidden or path is not found.path:  # Paths are slow to compare, and there may be ten thousand.
+            others = (each for _, each in by_name[name] if each.path != path and _content_of(each) == content)
+            other_paths |= {each.path: path for each in others}
+        if path is found.path:
             candidates[name] = [*(each for each in hidden if each[1].path not in other_paths), (watch, found)]
     return candidates, other_paths
 
