@@ -22,6 +22,7 @@ from launching import fresh_launcher
 
 FEW, MANY = 1000, 10_000
 _PAGE_MILLISECONDS = 600_000
+_REST_MILLISECONDS = 5000
 
 
 def open_table(browser: Browser, url: str) -> float:
@@ -31,7 +32,9 @@ def open_table(browser: Browser, url: str) -> float:
     page.goto(url)
     page.locator("#tabs > .tab-nav button", has_text="Warmload").click()
     (button := page.locator("#warmload_panel").get_by_role("button", name="LoRAs")).wait_for()
-    page.wait_for_load_state("load")
+    # The web UI draws a card for each LoRA some seconds after the page has loaded, which stops the browser for a while.
+    page.locator("#txt2img_lora_cards .card").last.wait_for(state="attached")
+    page.wait_for_timeout(_REST_MILLISECONDS)
     button.hover()
     began = time.perf_counter()
     button.click()

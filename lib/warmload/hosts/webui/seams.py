@@ -3,6 +3,7 @@
 import ast
 import importlib
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 PRESENT = None  # In place of arguments: the module has the name, wherever it is defined.
@@ -26,6 +27,7 @@ def first_difference(seams: Seams) -> str | None:
     return None
 
 
+@cache  # Until the end of a start, in which some modules are asked about many times.
 def definitions(module_name: str) -> dict[str, ast.FunctionDef]:
     """Read from the host's source, since other extensions may already have wrapped the functions."""
     body = ast.parse(Path(importlib.import_module(module_name).__file__ or "").read_bytes()).body
