@@ -22,7 +22,7 @@ from .add_ons.readers import AddOnReaders
 from .hashes import Hashes
 from .host import WebUiHost
 from .job_steps import JobSteps
-from .seams import Seams, definitions, first_difference
+from .seams import Seams, first_difference, forget_sources
 from .transaction import SwitchTransaction
 
 _HOSTS_PACKAGE = __name__.rsplit(".", 2)[0]
@@ -92,7 +92,7 @@ class Adapter:
             self.patches.wrap(owner, name, handler)
         for owner, name, handler in self._job_wrappers() if loads else ():
             self._job_patches.wrap(owner, name, handler)
-        definitions.cache_clear()
+        forget_sources()
         self.read_settings()
         STALL_LIMIT.is_interrupted = lambda: bool(shared.state.job and getattr(shared.state, "interrupted", False))
         script_callbacks.on_ui_settings(lambda: settings.register(self._apply_settings))

@@ -27,10 +27,19 @@ def first_difference(seams: Seams) -> str | None:
     return None
 
 
-@cache  # Until the end of a start, in which some modules are asked about many times.
 def definitions(module_name: str) -> dict[str, ast.FunctionDef]:
     """Read from the host's source, since other extensions may already have wrapped the functions."""
-    body = ast.parse(Path(importlib.import_module(module_name).__file__ or "").read_bytes()).body
+    return _definitions_in(Path(importlib.import_module(module_name).__file__ or "").read_bytes())
+
+
+def forget_sources() -> None:
+    """At the end of a start, in which some modules are asked about many times."""
+    _definitions_in.cache_clear()
+
+
+@cache
+def _definitions_in(source: bytes) -> dict[str, ast.FunctionDef]:
+    body = ast.parse(source).body
     scopes = [("", body), *((f"{node.name}.", node.body) for node in body if isinstance(node, ast.ClassDef))]
     return {prefix + node.name: node for prefix, nodes in scopes for node in nodes if isinstance(node, ast.FunctionDef)}
 
