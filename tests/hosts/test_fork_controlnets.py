@@ -6,10 +6,15 @@ from support.files import differences, noise, write
 from warmload.manager.add_ons import reader
 
 MODULE = "modules_forge.supported_controlnet"
+FIRST = "zero_convs.0.0.weight"
 
 
-def weights(dtype=torch.float16):
-    return {"a.weight": noise(256, 256, seed=1), "b.weight": noise(256, 256, dtype=dtype, seed=2)}
+def weights(first=torch.float16, second=torch.float16):
+    return {FIRST: noise(256, 256, dtype=first, seed=1), "middle.weight": noise(256, 256, dtype=second, seed=2)}
+
+
+def halved(tensors):
+    return {key: tensor.half() for key, tensor in tensors.items()}
 
 
 @pytest.fixture
@@ -27,24 +32,27 @@ def adopted(tensors, model):
 
 
 def test_a_new_one_takes_over_the_private_tensors_that_need_no_cast(ui):
-    path = write(ui.root / "ControlNet" / "depth.safetensors", weights(torch.float32))
+    path = write(ui.root / "ControlNet" / "depth.safetensors", stored := weights(second=torch.float32))
     for _ in "from the disk", "from RAM":
         tensors, model = ui.read(path, ui.controlnets.load)
-        assert adopted(tensors, model) == ["a.weight"]
-        assert differences(model.state_dict(), {key: each.half() for key, each in weights(torch.float32).items()}) == []
-        model.a.weight.data.zero_()
+        assert (adopted(tensors, model), differences(model.state_dict(), halved(stored))) == ([FIRST], [])
+        model.get_parameter(FIRST).data.zero_()
 
 
-def test_it_does_not_keep_a_file_mapped(ui, monkeypatch):
+@pytest.mark.parametrize(("first", "taken"), [(torch.float16, 2), (torch.float32, 0)])
+def test_one_in_the_page_cache_is_read_if_it_is_taken_over_and_otherwise_mapped(ui, monkeypatch, reads, first, taken):
     monkeypatch.setattr(reader, "bytes_in_page_cache", lambda path: path.stat().st_size)
-    tensors, model = ui.read(write(ui.root / "ControlNet" / "depth.safetensors", weights()), ui.controlnets.load)
-    assert (adopted(tensors, model), differences(model.state_dict(), weights())) == ([], [])
+    monkeypatch.setattr(reader, "_is_on_slow_drive", lambda file: False)
+    path = write(ui.root / "ControlNet" / "depth.safetensors", stored := weights(first))
+    tensors, model = ui.read(path, ui.controlnets.load)
+    assert (len(adopted(tensors, model)), path.name in reads) == (taken, bool(taken))
+    assert differences(model.state_dict(), halved(stored)) == differences(tensors, stored) == []
 
 
 def test_one_tensor_under_two_names_becomes_two_weights(ui):
     tensors = dict.fromkeys(weights(), noise(256, 256).clone())
     model = ui.controlnets.ControlNetPatcher.try_build_from_state_dict(tensors, "tied.pth")
-    assert (adopted(tensors, model), differences(model.state_dict(), tensors)) == (["a.weight"], [])
+    assert (adopted(tensors, model), differences(model.state_dict(), tensors)) == ([FIRST], [])
 
 
 def test_one_that_neo_still_has_is_neither_read_nor_copied(ui, reads):

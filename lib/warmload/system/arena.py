@@ -9,18 +9,21 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from operator import mul
 
 import numpy as np
 import psutil
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..common.units import KIB
 
 _LEAST_BYTES = 64 * KIB
+_ALIGNMENT = 64  # As torch's own, since a kernel's result can depend on it.
 _TIMES_RAM = 4  # Only addresses are reserved.
 _MAP_NORESERVE = 0x4000
 _MADV_FREE = 8  # A Python that was built for old systems, as conda's is, does not name it.
@@ -35,6 +38,7 @@ class Arena:
         self._free: list[tuple[int, int]] = []  # In order, and none next to another.
         self._returned: deque[tuple[int, int]] = deque()  # A tensor may die in any thread, so it takes no lock.
         self._touched_end = 0
+        self._lock = threading.RLock()
         self._switching_thread: int | None = None
 
     @property
@@ -43,23 +47,24 @@ class Arena:
 
     @contextmanager
     def recycling(self) -> Iterator[None]:
-        """Around a build, under the lock of switches. Pages that a GPU's driver may have locked must not move."""
-        if self._memory is None and sys.platform == "linux" and not torch.cuda.is_initialized():
-            with suppress(OSError):
-                self._reserve()
-        if self._memory is None or torch.cuda.is_initialized():
-            yield
-            return
-        self._collect()
-        self._touched_end = self._free[-1][0] if self._free else len(self._memory)
-        self._switching_thread = threading.get_ident()
-        try:
-            yield
-        finally:
-            self._switching_thread = None
+        """Around a switch. Pages that a GPU's driver may have locked must not move."""
+        with self._lock:
+            if self._memory is None and sys.platform == "linux" and not torch.cuda.is_initialized():
+                with suppress(OSError):
+                    self._reserve()
+            if self._memory is None or self.is_open or torch.cuda.is_initialized():
+                yield
+                return
             self._collect()
-            for start, end in self._free:
-                self._give_back(start, end)
+            self._touched_end = self._free[-1][0] if self._free else len(self._memory)
+            self._switching_thread = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._switching_thread = None
+                self._collect()
+                for start, end in self._free:
+                    self._give_back(start, end)
 
     def empty(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, strides: Sequence[int] | None = None
@@ -69,12 +74,26 @@ class Arena:
         nbytes = math.prod(shape) * dtype.itemsize if self.is_open and device.type == "cpu" else 0
         if nbytes >= _LEAST_BYTES:
             nbytes = (1 + sum(map(mul, shape, strides)) - sum(strides)) * dtype.itemsize
-        if nbytes < _LEAST_BYTES or self._memory is None or (place := self._take(nbytes)) is None:
+        if (owner := self._bytes(nbytes)) is None:
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        owner = np.frombuffer(self._memory, np.uint8, nbytes, place[0])  # The storage keeps it alive.
-        weakref.finalize(owner, self._return, *place).atexit = False
         storage = torch.from_numpy(owner).untyped_storage()
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, tuple(shape), tuple(strides))
+
+    def empty_all(self, kinds: Mapping[str, tuple[Sequence[int], torch.dtype]]) -> dict[str, Tensor]:
+        """Tensors in RAM that will die together, outside a switch. One range for all is far cheaper to give back."""
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in kinds.values()]
+        starts = [0, *accumulate(nbytes + -nbytes % _ALIGNMENT for nbytes in sizes)]
+        with self.recycling():
+            whole = self._bytes(starts[-1]) if self.is_open and all(sizes) else None
+        if whole is None:
+            return {name: torch.empty(shape, dtype=dtype, device="cpu") for name, (shape, dtype) in kinds.items()}
+        return {
+            name: torch.frombuffer(whole[start : start + nbytes], dtype=dtype).view(shape)
+            for (name, (shape, dtype)), start, nbytes in zip(kinds.items(), starts, sizes, strict=False)
+        }
+
+    def holds(self, tensor: Tensor) -> bool:
+        return self._memory is not None and 0 <= tensor.data_ptr() - self._base < len(self._memory)
 
     def untouched_bytes(self, new: Tensor) -> int:
         """The RAM that writing a new tensor will take."""
@@ -87,6 +106,14 @@ class Arena:
             self._memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_NORESERVE)
             self._base, self._free = np.frombuffer(self._memory, np.uint8, 1).ctypes.data, [(0, nbytes)]
             self._memory.madvise(mmap.MADV_HUGEPAGE)  # They are cheaper to touch, and far cheaper to give back.
+
+    def _bytes(self, nbytes: int) -> NDArray[np.uint8] | None:
+        """They are given back when the array dies, which a tensor's storage keeps alive."""
+        if nbytes < _LEAST_BYTES or self._memory is None or (place := self._take(nbytes)) is None:
+            return None
+        owner = np.frombuffer(self._memory, np.uint8, nbytes, place[0])
+        weakref.finalize(owner, self._return, *place).atexit = False
+        return owner
 
     def _take(self, nbytes: int) -> tuple[int, int] | None:
         self._collect()

@@ -19,6 +19,7 @@ from ...loader.scheduler import Priority
 from ...loader.stage_job import SLOW_SPEED
 from ...store.worth import HARD_DISK_SPEED
 from ...system import drives
+from ...system.arena import ARENA
 from ...system.identity import FileIdentity
 from ...system.page_cache import bytes_in_page_cache
 from ...system.stalls import if_responsive
@@ -57,27 +58,26 @@ class AddOnReader:
     def header(self, add_on: AddOn) -> Header:
         return self._open(FileIdentity.of(add_on.path), Recorder("")).header
 
-    def tensors(self, add_on: AddOn, recorder: Recorder) -> dict[str, Tensor] | None:
+    def tensors(
+        self, add_on: AddOn, recorder: Recorder, is_adopted: Callable[[Header], bool]
+    ) -> dict[str, Tensor] | None:
         """Private ones, as stored. None if the web UI had better map the file."""
         with self._serving(add_on, recorder) as load:
-            is_cached = _is_in_page_cache(load.file.identity)
-            is_mapped = is_cached or _is_quick_to_read(add_on, load)
-            tensors = None if is_mapped else {name: stored.empty() for name, stored in load.header.tensors.items()}
+            file, stored = load.file.identity, load.header.tensors
+            if is_adopted(load.header):  # Our copy is then the only one, where a mapping would be copied too.
+                tensors = ARENA.empty_all({name: (each.shape, each.dtype) for name, each in stored.items()})
+            elif (is_cached := _is_in_page_cache(file)) or _is_quick_to_read(add_on, load):
+                self._prepare_mapping(add_on, load, recorder, is_cached=is_cached)
+                return None
+            else:
+                tensors = {name: each.empty() for name, each in stored.items()}
             with self._reading(add_on, load, recorder):
-                if tensors is not None:
-                    if tensors:
-                        load.fill(tensors, are_new=True)
-                elif self._needs_read(load, is_cached=is_cached):
-                    load.read_into_page_cache(even_if_too_large=True)
-                elif not self._usage.is_sound(file := load.file.identity):
-                    require_no_holes_by_mapping(file)
-                    recorder.bytes_read = file.size
-            if tensors is None and not _is_warm(add_on, load):
-                recorder.bytes_read = load.file.identity.size
-        return tensors
+                if tensors:
+                    load.fill(tensors, are_new=True)
+            return tensors
 
     def keep_afterwards(self, add_on: AddOn) -> None:
-        """For a file that was mapped. Its drive is slow, and the page cache will forget it."""
+        """For a file from the page cache, which will forget it, if its drive is slow."""
         is_cached = any(file.path == add_on.path for file, _ in self._service.store.contents())
         if self._usage.of(add_on).speed and self._service.reads_ahead and not is_cached:
             self.read_ahead(add_on, Priority.REFILL)
@@ -155,6 +155,17 @@ class AddOnReader:
                 load.prefetch(_names(add_on, load))
             elif self._needs_read(load, is_cached=is_cached):
                 load.read_into_page_cache(even_if_too_large=True)
+
+    def _prepare_mapping(self, add_on: AddOn, load: Load, recorder: Recorder, *, is_cached: bool) -> None:
+        file = load.file.identity
+        with self._reading(add_on, load, recorder):
+            if self._needs_read(load, is_cached=is_cached):
+                load.read_into_page_cache(even_if_too_large=True)
+            elif not self._usage.is_sound(file):
+                require_no_holes_by_mapping(file)
+                recorder.bytes_read = file.size
+        if not _is_warm(add_on, load):
+            recorder.bytes_read = file.size
 
     def _needs_read(self, load: Load, *, is_cached: bool) -> bool:
         """For the hash or the check of a file that the web UI will map."""

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ....common.errors import CheckpointError, is_out_of_memory
 from ....formats.foreign import is_safetensors
+from ....formats.header import Header
 from ....formats.nested import is_just_tensors, nested, tensors_in
 from ....formats.weight_file import PICKLE, SAFETENSORS, format_for
 from ....loader.stage_job import SLOW_SPEED
@@ -42,6 +43,7 @@ class AddOnReaders:
 
     def __init__(self, manager: Manager, is_in_switch: Callable[[], bool]) -> None:
         self.on_problem: Callable[[AddOn, str], None] = lambda add_on, text: None
+        self.is_adopted: Callable[[Header], bool] = lambda header: False  # As the weights of a model.
         self._manager = manager
         self._reader = manager.add_on_reader
         self._service = manager.service
@@ -123,14 +125,13 @@ class AddOnReaders:
     def _tensors(self, add_on: AddOn) -> dict[str, Tensor] | None:
         with self._telling_problems(add_on), self._recording(add_on) as recorder:
             try:
-                tensors = self._reader.tensors(add_on, recorder)
+                tensors = self._reader.tensors(add_on, recorder, self.is_adopted)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 return None  # A mapping needs less.
-        if tensors is None:
-            self._reader.keep_afterwards(add_on)
-        else:
+        self._reader.keep_afterwards(add_on)
+        if tensors is not None:
             self._manager.demand.note_handed_out(add_on, tensors.values())
         return tensors
 

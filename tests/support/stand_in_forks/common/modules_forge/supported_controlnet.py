@@ -12,7 +12,8 @@ class ControlNetPatcher:
     def try_build_from_state_dict(controlnet_data, ckpt_path):
         if ckpt_path in _CONTROL_MODEL_CACHE.cache:
             return _CONTROL_MODEL_CACHE.cache[ckpt_path]
-        model = nn.ModuleDict({name: nn.Linear(256, 256, bias=False, dtype=torch.float16) for name in "ab"})
+        first, second = (nn.Linear(256, 256, bias=False, dtype=torch.float16) for _ in range(2))
+        model = nn.ModuleDict({"zero_convs": nn.Sequential(nn.Sequential(first)), "middle": second})
         model.load_state_dict(controlnet_data)
         return model
 

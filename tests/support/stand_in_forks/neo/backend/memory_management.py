@@ -1,3 +1,4 @@
+import torch
 from modules.vram import *  # noqa: F403
 
 current_loaded_models = []
@@ -14,6 +15,10 @@ class LoadedModel:
 def load_models_gpu(models):
     for patcher in models:
         patcher.partially_load(patcher.load_device, 1e32)
+
+
+def unet_dtype():
+    return torch.float16
 
 
 def cleanup_models_gc():
