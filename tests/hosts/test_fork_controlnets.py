@@ -49,10 +49,17 @@ def test_one_in_the_page_cache_is_read_if_it_is_taken_over_and_otherwise_mapped(
     assert differences(model.state_dict(), halved(stored)) == differences(tensors, stored) == []
 
 
-def test_one_tensor_under_two_names_becomes_two_weights(ui):
-    tensors = dict.fromkeys(weights(), noise(256, 256).clone())
-    model = ui.controlnets.ControlNetPatcher.try_build_from_state_dict(tensors, "tied.pth")
-    assert (adopted(tensors, model), differences(model.state_dict(), tensors)) == ([FIRST], [])
+@pytest.mark.parametrize("are_tied", [False, True])
+def test_a_pickles_tensors_are_taken_over_unless_they_are_tied(ui, are_tied):
+    def load(name):
+        tensors = torch.load(name, map_location="cpu", weights_only=True)
+        return tensors, ui.controlnets.ControlNetPatcher.try_build_from_state_dict(tensors, name)
+
+    stored = {key: tensor.clone() for key, tensor in weights().items()}
+    stored = dict.fromkeys(stored, stored[FIRST]) if are_tied else stored
+    torch.save(stored, path := ui.root / "ControlNet" / "depth.pth")
+    tensors, model = ui.read(path, load)
+    assert (adopted(tensors, model), differences(model.state_dict(), stored)) == ([] if are_tied else list(stored), [])
 
 
 def test_one_that_neo_still_has_is_neither_read_nor_copied(ui, reads):
@@ -64,3 +71,11 @@ def test_one_that_neo_still_has_is_neither_read_nor_copied(ui, reads):
     ui.controlnets._CONTROL_MODEL_CACHE.cache.clear()
     ui.read(path, ui.controlnets.load)
     assert [file["source"] for file in ui.last_job["files"]] == ["disk"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "words"), [(weights() | {"surplus": noise(4)}, "Unexpected"), ({FIRST: noise(256, 256)}, "Missing")]
+)
+def test_the_host_still_hears_of_keys_that_do_not_fit(ui, stored, words):
+    with pytest.raises(RuntimeError, match=words):
+        ui.read(write(ui.root / "ControlNet" / "odd.safetensors", stored), ui.controlnets.load)

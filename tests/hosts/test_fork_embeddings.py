@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.files import noise, write
 from support.forks import checkpoint, start
+from support.gpu import DEVICE, needs_gpu_in_inference_mode
 
 CLIP, EMBEDDING = "cond_stage_model.", "position_embedding.weight"
 STRENGTH = 0.3  # Its sums differ between fp16 and fp32.
@@ -33,8 +34,8 @@ def embedding_of(host):
     return host.sd_models.model_data.sd_model.forge_objects.clip.patcher.model.get_parameter(EMBEDDING)
 
 
-def images(kind, models, steps, *, warmload, **options):
-    with start(kind, models, warmload=warmload) as host:
+def images(kind, models, steps, *, warmload, device=None, **options):
+    with start(kind, models, warmload=warmload, device=device) as host:
         host.set(key_of_encoders_lora=EMBEDDING, **options)
         return [host.switch(f"{name}.safetensors", lora) for name, lora in steps]
 
@@ -60,3 +61,10 @@ def test_so_does_a_lora_for_those_of_an_encoder_that_is_kept(kind, models, encod
     steps = [("a", None), ("b", STRENGTH), ("a", None), ("a", STRENGTH), ("b", 0.7), ("wide", STRENGTH), ("a", 0.7)]
     found = [images(kind, models, steps, warmload=each, forge_additional_modules=[encoder]) for each in (True, False)]
     assert found[0] == found[1]
+
+
+@needs_gpu_in_inference_mode
+@pytest.mark.parametrize("kind", ["forge", "neo"])
+def test_and_on_a_gpu(kind, models, gpu):
+    steps = [("a", None), ("b", STRENGTH), ("a", None), ("wide", None), ("a", STRENGTH)]
+    assert images(kind, models, steps, warmload=True, device=DEVICE) == images(kind, models, steps, warmload=False)

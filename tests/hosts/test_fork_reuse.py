@@ -65,6 +65,7 @@ ALTERATIONS = {
     "a layer is replaced": replace_layer,
     "a layer changes its type": lambda host: setattr(unet_of(host).to_k, "__class__", nn.Linear),
     "a layer without weights is added": lambda host: unet_of(host).add_module("dropout", nn.Dropout()),
+    "a weight is removed": lambda host: delattr(unet_of(host).to_k, "weight"),
     "a layer is quantised": quantise,
     "a weight is packed": lambda host: setattr(unet_of(host).to_k, "weight", Packed(noise(500, 768), False)),
 }

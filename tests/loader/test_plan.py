@@ -95,5 +95,5 @@ def test_a_file_that_the_web_ui_maps_is_read_whole_through_the_page_cache():
 
 
 def test_a_file_that_is_hashed_afterwards_is_read_through_the_page_cache():
-    plans = [plan_load(HEADER, "abc", dtypes("abc"), Inventory(is_hashed_afterwards=flag)) for flag in (False, True)]
+    plans = [plan_load(HEADER, "abc", dtypes("abc"), Inventory(is_read_again=flag)) for flag in (False, True)]
     assert [(plan.fills_page_cache, plan.hashes) for plan in plans] == [(False, False), (True, False)]

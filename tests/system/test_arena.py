@@ -58,11 +58,10 @@ def test_tensors_that_share_a_range_are_aligned_and_keep_it_until_the_last_has_d
     arena, kinds = Arena(), {"odd": ((3,), torch.float16), "scalar": ((), torch.int64), "large": ((MIB,), torch.uint8)}
     tensors = arena.empty_all(kinds)
     assert {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()} == kinds
-    assert all(arena.holds(tensor) and tensor.data_ptr() % 64 == 0 for tensor in tensors.values())
+    assert all(tensor.data_ptr() % 64 == 0 for tensor in tensors.values())
     address, last = tensors["odd"].data_ptr(), tensors["large"].fill_(7)
     del tensors
     (others := arena.empty_all(kinds))["large"].fill_(1)
     assert (last == 7).all()
     del last, others
     assert arena.empty_all(kinds)["odd"].data_ptr() == address
-    assert not arena.holds(torch.empty(MIB))

@@ -24,6 +24,7 @@ class HostSpec:
     dropdown: str = "#setting_sd_model_checkpoint"
     dropdown_is_sorted: bool = False  # Although the web UI's own list is in no order.
     pairs_vaes_by_name: bool = True
+    copies_whole_controlnets: bool = False  # Forge's linear layers keep the tensors of the mapped file.
     keeps_loras_across_switches: bool = True
     retitles_selection: bool = False  # It writes the hash into the name of the selected checkpoint.
     advice: Advice = field(default_factory=Advice)
@@ -137,6 +138,7 @@ NEO = HostSpec(
     memory_manager=FORGE.memory_manager,
     extensions=FORGE.extensions,
     dropdown_is_sorted=True,
+    copies_whole_controlnets=True,
     keeps_loras_across_switches=False,
     pairs_vaes_by_name=False,
     advice=Advice(
@@ -175,6 +177,7 @@ REFORGE = HostSpec(
     patcher=COMFY_PATCHER,
     patcher_module="ldm_patched.modules.model_patcher",
     memory_manager="ldm_patched.modules.model_management",
+    copies_whole_controlnets=True,
     advice=Advice(
         _FOLDER_FLAGS,
         on_merging="A model that leaves VRAM loses them too, which --always-high-vram prevents if it fits.",

@@ -58,6 +58,7 @@ class Load:
         self.hash_job: HashJob | None = None  # It gets the bytes of the first pass over the original.
         self.is_gentle = False  # For a read beside the sampler.
         self.may_fill_page_cache = True
+        self.is_read_again = False  # From the page cache, since nothing else will keep it.
         self._identity = identity
         self._recorder = recorder
         self._unpacker = unpacker
@@ -251,9 +252,9 @@ class Load:
             may_stage=self._staging is not None and not (self._takes_passes and self._has_staged),
             unpacked_is_staged=came_from_copy,
             needs_hash=self._needs_hash and not keeps_later,
-            is_hashed_afterwards=self._needs_hash and keeps_later,
+            is_read_again=(self._needs_hash or self.is_read_again) and keeps_later,
         )
-        if self.hash_job is not None and inventory.is_hashed_afterwards and self._copy is None:
+        if self.hash_job is not None and self._needs_hash and keeps_later and self._copy is None:
             self.hash_job.reads_beside_host = True
             if all(device.type == "cpu" for device in transfer.devices):  # The sampler will leave it no core.
                 self.hash_job.finish()

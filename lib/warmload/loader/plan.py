@@ -29,7 +29,7 @@ class Inventory:
     staged: Dtypes = field(default_factory=dict)
     may_stage: bool = False
     needs_hash: bool = False
-    is_hashed_afterwards: bool = False  # By a read of its own, which should then find the file in the page cache.
+    is_read_again: bool = False  # As for its hash. That read should find the file in the page cache.
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def plan_load(header: Header, needed: Collection[str], wanted: Dtypes, inventory
         keeps=bool(inventory.to_cache),
         hashes=inventory.needs_hash and origin is Origin.FILE,
         stages=_to_stage(header, wanted, origin, inventory),
-        fills_page_cache=fills_page_cache or inventory.is_hashed_afterwards,
+        fills_page_cache=fills_page_cache or inventory.is_read_again,
     )
 
 

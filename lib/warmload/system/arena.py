@@ -92,9 +92,6 @@ class Arena:
             for (name, (shape, dtype)), start, nbytes in zip(kinds.items(), starts, sizes, strict=False)
         }
 
-    def holds(self, tensor: Tensor) -> bool:
-        return self._memory is not None and 0 <= tensor.data_ptr() - self._base < len(self._memory)
-
     def untouched_bytes(self, new: Tensor) -> int:
         """The RAM that writing a new tensor will take."""
         start, nbytes = new.data_ptr() - self._base, new.numel() * new.dtype.itemsize

@@ -109,14 +109,16 @@ class Blueprint:
 
     def before_first_use(self, patcher: Any) -> None:
         """A new text encoder gets its LoRAs before the host widens its embeddings, so the sums are rounded."""
-        names = next((names for own, names in self._patchers if own.model is patcher.model), [])
+        own, names = next((each for each in self._patchers if each[0].model is patcher.model), (None, []))
         widened = {id(tensor) for name in names for tensor in self.parts[name].widened}
         patched = self._patcher_kind.patched_keys(patcher) if widened else ()
         if any(id(attrgetter(key)(patcher.model)) in widened for key in patched):
             with self.in_mode_of_build():
                 self._patcher_kind.release(patcher, ())  # A kept one may still have earlier LoRAs.
-            for name in names:
-                self.parts[name].narrow()
+                for name in names:
+                    self.parts[name].narrow()
+                if is_on_gpu(own):
+                    self._patcher_kind.count_as_loaded(own)
 
     def in_mode_of_build(self) -> torch.inference_mode:
         return torch.inference_mode(self._is_inference)

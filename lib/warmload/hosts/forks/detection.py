@@ -12,7 +12,11 @@ from typing import Any, NamedTuple
 from ..patches import Function, Wrapper
 from ..webui.seams import definitions, first_difference
 
-_MODULES = ("huggingface_guess.detection", "ldm_patched.modules.model_detection")
+_MODULES = (
+    "huggingface_guess.detection",
+    "modules_forge.packages.huggingface_guess.detection",  # Neo imports it a second time, for ControlNets.
+    "ldm_patched.modules.model_detection",
+)
 _FIRST_KEY_OF_UNETS = "input_blocks.0.0.weight"  # Newer families are quick to detect, some by their values.
 _REMEMBERED = 12
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -33,8 +33,8 @@ class Place(NamedTuple):
 
     @property
     def tensor(self) -> Tensor:
-        tensor: Tensor = self.table[self.attribute]
-        return tensor
+        """None once an extension has removed it, after which the model is only taken apart."""
+        return cast(Tensor, self.table.get(self.attribute))
 
     def renew(self, dtype: torch.dtype) -> None:
         """Gives it an empty tensor of its own, in RAM."""

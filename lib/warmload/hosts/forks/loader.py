@@ -50,7 +50,8 @@ class ForkLoader:
         self._memory_manager = adapter.spec.memory_manager
         self._uploads = Uploads(adapter.service.log, _before_first_use)
         self._upload_seams: Seams = {self._memory_manager: {"load_models_gpu": "models, ..."}}
-        adapter.add_ons.is_adopted = partial(controlnets.will_adopt, self._memory_manager)
+        if adapter.spec.copies_whole_controlnets:
+            adapter.add_ons.is_adopted = partial(controlnets.will_adopt, self._memory_manager)
         self._may_use_gpu = False
         self._rehearsals_work = False  # One has agreed with what the host then built.
 
@@ -70,7 +71,7 @@ class ForkLoader:
     def wrappers(self) -> Iterator[Wrapper]:
         yield script_callbacks, "model_loaded_callback", self._announce_model
         yield from detection.wrappers()
-        yield from controlnets.wrappers()
+        yield from controlnets.wrappers(self._adapter.add_ons.of_controlnets)
         if self._adapter.has(self._upload_seams, "uploads to the GPU are not timed"):
             yield importlib.import_module(self._memory_manager), "load_models_gpu", self._uploads.load_models_gpu
         unload_seams = {self._memory_manager: {"LoadedModel.model_unload": "self, ..."}}

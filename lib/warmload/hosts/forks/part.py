@@ -170,7 +170,8 @@ class Part:
 
     def nbytes(self, weights: PartWeights) -> int:
         """What it takes when it holds them."""
-        plain = sum(layout.shape.numel() * layout.dtype.itemsize for layout in self._layouts.values())
+        layouts = ((torch.float32 if key in self._widened else each.dtype, each) for key, each in self._layouts.items())
+        plain = sum(layout.shape.numel() * dtype.itemsize for dtype, layout in layouts)
         return plain + sum(self._custom[prefix].nbytes(own) for prefix, own in self._by_layer(weights).items())
 
     def write(self, weights: PartWeights, device: torch.device | None, filling: Filling) -> None:
@@ -208,7 +209,7 @@ class Part:
     def note_widened(self, *, is_by_host: bool) -> None:
         """If it is the host that has cast some weights to fp32, they stay so, and are written so."""
         narrow = (key for key, layout in self._layouts.items() if is_by_host and layout.dtype != torch.float32)
-        self._widened = {key for key in narrow if self._places[key].tensor.dtype == torch.float32}
+        self._widened = {key for key in narrow if getattr(self._places[key].tensor, "dtype", None) == torch.float32}
 
     @property
     def widened(self) -> list[Tensor]:
@@ -223,8 +224,9 @@ class Part:
 
     def _distinct(self, keys: Collection[str]) -> list[str]:
         """Those of slots. Of tied weights' keys, the last counts."""
-        places = self._places.items()
-        return list({id(place.tensor): key for key, place in places if key in keys and key in self._layouts}.values())
+        found = {id(place.tensor): key for key, place in self._places.items() if key in keys and key in self._layouts}
+        found.pop(id(None), None)  # An extension has removed those.
+        return list(found.values())
 
     def _assigner(self) -> Callable[[Tensor, Tensor], None]:
         """It gives a tensor other storage, and looks for its ties only if the tensor itself must be replaced."""
@@ -232,7 +234,7 @@ class Part:
         def assign(tensor: Tensor, data: Tensor) -> None:
             if not swap_storage(tensor, data):
                 slots.update({} if slots else {id(slot.tensor): slot for slot in slots_of(self.module)})
-                slots[id(tensor)].assign(data)
+                slots.get(id(tensor), Slot(tensor)).assign(data)  # An extension may have replaced its layer.
 
         slots: dict[int, Slot] = {}
         return assign

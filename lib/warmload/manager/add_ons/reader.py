@@ -64,7 +64,9 @@ class AddOnReader:
         """Private ones, as stored. None if the web UI had better map the file."""
         with self._serving(add_on, recorder) as load:
             file, stored = load.file.identity, load.header.tensors
-            if is_adopted(load.header):  # Our copy is then the only one, where a mapping would be copied too.
+            # Our copy is then the only one. Without reading ahead, the load would make another for the cache.
+            if is_adopted(load.header) and self._service.reads_ahead:
+                load.is_read_again = True
                 tensors = ARENA.empty_all({name: (each.shape, each.dtype) for name, each in stored.items()})
             elif (is_cached := _is_in_page_cache(file)) or _is_quick_to_read(add_on, load):
                 self._prepare_mapping(add_on, load, recorder, is_cached=is_cached)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import safetensors
 import safetensors.torch
@@ -21,7 +22,7 @@ from ....formats.nested import is_just_tensors, nested, tensors_in
 from ....formats.weight_file import PICKLE, SAFETENSORS, format_for
 from ....loader.stage_job import SLOW_SPEED
 from ....manager.manager import Manager
-from ....manager.roles import LORA, UPSCALER, AddOn
+from ....manager.roles import CONTROLNET, LORA, UPSCALER, AddOn
 from ....system.links import Links
 from ....timing.log import explain
 from ....timing.recorder import Progress, Recorder
@@ -44,6 +45,7 @@ class AddOnReaders:
     def __init__(self, manager: Manager, is_in_switch: Callable[[], bool]) -> None:
         self.on_problem: Callable[[AddOn, str], None] = lambda add_on, text: None
         self.is_adopted: Callable[[Header], bool] = lambda header: False  # As the weights of a model.
+        self.of_controlnets: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # The private tensors, by id.
         self._manager = manager
         self._reader = manager.add_on_reader
         self._service = manager.service
@@ -133,7 +135,12 @@ class AddOnReaders:
         self._reader.keep_afterwards(add_on)
         if tensors is not None:
             self._manager.demand.note_handed_out(add_on, tensors.values())
+            self._note_private(add_on, tensors)
         return tensors
+
+    def _note_private(self, add_on: AddOn, tensors: dict[str, Tensor]) -> None:
+        if add_on.role == CONTROLNET:
+            self.of_controlnets.update({id(tensor): tensor for tensor in tensors.values()})
 
     def _torch_load(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         def read(place: Any) -> Any:
@@ -152,6 +159,8 @@ class AddOnReaders:
             if not is_just_tensors(result):
                 return read(map_location)
             return nested({name: tensor.to(map_location) for name, tensor in tensors_in(result).items()})
+        elif not kwargs.get("mmap") and is_just_tensors(result):
+            self._note_private(add_on, tensors_in(result))
         return result
 
     @contextmanager
