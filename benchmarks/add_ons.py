@@ -90,10 +90,12 @@ def cold(stock: WebUi, warm: WebUi, kind: str, paths: list[Path], errors: list[f
     yield Bar(f"Cold {kind}, the whole wait", waits[warm], "stock", waits[stock], None)
     if kind == "LoRA":
         drop_from_page_cache(paths[0])
+        before = bytes_in_page_cache(paths[0]) or 0  # reForge may still have it mapped.
         wait(warm, **request_for(warm, kind, paths[0]))
+        nbytes = (bytes_in_page_cache(paths[0]) or 0) - before
         (file,) = warm.get("/warmload/v1/jobs")[0]["files"]
-        print(f"The first again: from {file['source']}, and the system has read {bytes_in_page_cache(paths[0])} bytes.")
-        if file["source"] != "ram" or bytes_in_page_cache(paths[0]):
+        print(f"The first again: from {file['source']}. The system had {before} bytes, and has read {nbytes}.")
+        if file["source"] != "ram" or nbytes > 0:
             sys.exit("It was read again.")
 
 
