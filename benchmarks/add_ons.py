@@ -69,6 +69,7 @@ def in_turns(
             drop_from_page_cache(path) if is_cold else PlainRead([path], 1, direct=False)()
             if is_cold and bytes_in_page_cache(path):
                 sys.exit(f"{path.name} cannot be dropped from the page cache. Has a host used it before?")
+            bytearray(b"1") * (2 * path.stat().st_size)  # A virtual machine is slow to give out RAM that was idle.
             waits[host].append(wait(host, **request_for(host, kind, path)))
         if waits[stock][-1].pixels != waits[warm][-1].pixels:
             sys.exit(f"{pair[0].name} gave another image than in stock.")

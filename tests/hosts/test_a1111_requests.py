@@ -2,6 +2,7 @@
 
 import hashlib
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,6 +39,7 @@ def test_layers_that_a_script_adds_for_a_request_outlive_its_switch_and_no_other
         def add_motion():
             host.model.model.diffusion_model["motion"] = torch.nn.LayerNorm(4).half()
 
+        host.scripts.ScriptRunner.scripts = [SimpleNamespace(filename="extensions/motion/scripts/motion.py")]
         return host.draw(before_process=add_motion, **override(FULL))
 
     with start(models, B, warmload=False) as host:

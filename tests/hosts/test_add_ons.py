@@ -67,10 +67,10 @@ def test_a_replaced_lora_is_read_again(ui):
 
 
 def test_a_file_in_the_page_cache_is_checked_once_and_then_left_to_the_web_ui(tmp_path, monkeypatch, reads, no_guesses):
-    check, checked = reader.require_no_holes_by_mapping, []
+    check, checked = reader.require_no_holes_in_mapping, []
     monkeypatch.setattr(reader, "bytes_in_page_cache", lambda path: path.stat().st_size)
     monkeypatch.setattr(reader, "_is_on_slow_drive", lambda file: False)
-    monkeypatch.setattr(reader, "require_no_holes_by_mapping", lambda file: checked.append(check(file)))
+    monkeypatch.setattr(reader, "require_no_holes_in_mapping", lambda *given: checked.append(check(*given)))
     for is_first in True, False:
         with studio("a1111", tmp_path) as ui:
             path = tmp_path / "Lora" / "style.safetensors"

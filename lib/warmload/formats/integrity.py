@@ -1,6 +1,5 @@
 """Refusing a download that has a sound header and wrong weights: shifted by surplus bytes, or with holes."""
 
-import mmap
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache, partial
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from ..common.errors import BrokenDownloadError, changed_while_reading, explaining_os_errors, quoted
 from ..common.units import KIB, MIB, format_bytes
 from ..system.identity import SHARD_STRIDE, FileIdentity
+from ..system.raw import flat_bytes
 from ..system.stalls import unless_stalled
 from .damage import KNOWN_DAMAGE
 from .foreign import SNIFF_BYTES, format_of, is_gguf, is_safetensors
@@ -57,17 +57,13 @@ def require_no_holes(model: FileIdentity, scanner: ZeroScanner) -> None:
             raise BrokenDownloadError(message)
 
 
-def require_no_holes_by_mapping(file: FileIdentity) -> None:
-    """It copies nothing. Only for a file in the page cache that a web UI is about to map, and so to risk, itself."""
+def require_no_holes_in_mapping(file: FileIdentity, header: Header, mapped: Mapping[str, Tensor]) -> None:
+    """For a web UI's own tensors of a file in the page cache. It copies nothing, and spares their later page faults."""
     scanner = ZeroScanner()
-    with (
-        explaining_os_errors(file.path),
-        file.path.open("rb") as stream,
-        mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
-        memoryview(mapped) as data,
-    ):
+    for name, tensor in mapped.items():
+        data = flat_bytes(tensor).numpy().data if tensor.numel() else memoryview(b"")
         for start in range(0, len(data), _SCANNED_BYTES):
-            scanner.scan(start, data[start : start + _SCANNED_BYTES])
+            scanner.scan(header.tensors[name].start + start, data[start : start + _SCANNED_BYTES])
     file.require_unchanged()
     require_no_holes(file, scanner)
 

@@ -45,6 +45,10 @@ class Arena:
     def is_open(self) -> bool:
         return self._switching_thread == threading.get_ident()
 
+    @property
+    def is_in_use(self) -> bool:
+        return self._memory is not None and not torch.cuda.is_initialized()
+
     @contextmanager
     def recycling(self) -> Iterator[None]:
         """Around a switch. Pages that a GPU's driver may have locked must not move."""
@@ -52,7 +56,7 @@ class Arena:
             if self._memory is None and sys.platform == "linux" and not torch.cuda.is_initialized():
                 with suppress(OSError):
                     self._reserve()
-            if self._memory is None or self.is_open or torch.cuda.is_initialized():
+            if self._memory is None or self.is_open or not self.is_in_use:
                 yield
                 return
             self._collect()

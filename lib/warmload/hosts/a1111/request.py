@@ -13,6 +13,8 @@ from ..webui import settings
 from ..webui.clients import CLIENT, Options
 from ..webui.structure import Structure
 
+_BUILT_IN = "extensions-builtin"
+
 
 class ImageRequest(threading.local):
     """This thread's request. The host runs the scripts' `before_process`, loads its checkpoint, then generates."""
@@ -27,7 +29,9 @@ class ImageRequest(threading.local):
 
     def before_process(self, original: Function, runner: Any, p: Any) -> Any:
         model = sd_models.model_data.sd_model
-        structure = Structure(model) if model is not None else None
+        # Looking at every layer takes 5 to 15 ms, and the web UI's own scripts add none.
+        may_add_layers = any(_BUILT_IN not in str(each.filename) for each in runner.ordered_scripts("before_process"))
+        structure = Structure(model) if model is not None and may_add_layers else None
         result = original(runner, p)
         self._arriving, self._structure_on_arrival = p, structure
         self._selection_to_restore = settings.selection() if self._overrides_for_now else None

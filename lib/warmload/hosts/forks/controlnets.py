@@ -5,14 +5,16 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from ...formats.header import Header
+from ...system.arena import ARENA
 from ...transfer.slots import swap_storage
 from ..patches import Function, Wrapper, wrapped
+from ..webui import settings
 from ..webui.add_ons.requests import FORKS_CONTROLNETS
 from .layers import Place, partition
 
@@ -20,10 +22,10 @@ _FIRST_KEYS = ("zero_convs.0.0.weight", "control_model.zero_convs.0.0.weight", "
 _OF_CONTROL_LORAS = "lora_controlnet"  # The host keeps their state dict as it is.
 
 
-def wrappers(private: Mapping[int, Tensor]) -> Iterator[Wrapper]:
+def wrappers(private: Mapping[int, Tensor], *, recycles: bool) -> Iterator[Wrapper]:
     """Only the `private` tensors, by id, are taken over. A mapped file must not stay so for the model's life."""
     if (patcher := _patcher()) is not None:
-        yield patcher, "try_build_from_state_dict", partial(_build, private)
+        yield patcher, "try_build_from_state_dict", partial(_build, private, recycles)
 
 
 def will_adopt(memory_manager: str, header: Header) -> bool:
@@ -40,30 +42,48 @@ def _patcher() -> Any:
     return patcher if hasattr(patcher, "try_build_from_state_dict") else None
 
 
-def _build(private: Mapping[int, Tensor], original: Function, *args: Any, **kwargs: Any) -> Any:
+def _build(private: Mapping[int, Tensor], recycles: bool, original: Function, *args: Any, **kwargs: Any) -> Any:
     def load(load_state_dict: Function, module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == builder:
-            tensors = {key: tensor for key, tensor in state_dict.items() if id(tensor) in private}
-            if _adopt(module, tensors) == len(state_dict):  # torch would go through every name for each layer.
-                return _IncompatibleKeys([], [])
+            places = dict(partition(module))
+            weights = {key: place.tensor for key, place in places.items() if _gets(place, state_dict.get(key))}
+            copied = _adopt(weights, {key: state_dict[key] for key in weights if id(state_dict[key]) in private})
+            if not copied and len(weights) == len(places) == len(state_dict):
+                return _IncompatibleKeys([], [])  # torch would go through every name for each layer.
+            if recycles and ARENA.is_in_use:
+                _move_to_arena(copied)
         return load_state_dict(module, state_dict, *args, **kwargs)  # It skips the copy of a weight onto itself.
 
     builder = threading.get_ident()
-    with wrapped(nn.Module, "load_state_dict", load) if private else nullcontext():
+    with wrapped(nn.Module, "load_state_dict", load) if settings.is_enabled() else nullcontext():
         return original(*args, **kwargs)
 
 
-def _adopt(module: nn.Module, tensors: Mapping[str, Tensor]) -> int | None:
-    """Returns the count of weights if each has taken its tensor. The host drops its state dict afterwards."""
-    places, taken = dict(partition(module)), set[int]()
-    for key, place in places.items():
-        if isinstance(place, Place) and (given := tensors.get(key)) is not None and _are_alike(place.tensor, given):
-            is_alone = given.data_ptr() not in taken and given.untyped_storage().nbytes() == given.nbytes
-            if is_alone and swap_storage(place.tensor, given):  # In a pickle, tensors may share their storage.
-                taken.add(given.data_ptr())
-    return len(places) if len(taken) == len(places) else None
+def _gets(place: object, given: object) -> TypeGuard[Place]:
+    """Whether torch would simply copy all of it into a weight in RAM."""
+    if not isinstance(place, Place) or type(given) is not Tensor or type(weight := place.tensor) is not nn.Parameter:
+        return False
+    return weight.is_cpu and weight.is_contiguous() and weight.shape == given.shape
+
+
+def _adopt(weights: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the weights that have not taken their tensor. The host drops its state dict afterwards."""
+    left, taken = dict(weights), set[int]()
+    for key, given in tensors.items():
+        is_alone = given.data_ptr() not in taken and given.untyped_storage().nbytes() == given.nbytes
+        if is_alone and _are_alike(weights[key], given) and swap_storage(weights[key], given):
+            taken.add(given.data_ptr())
+            del left[key]
+    return left
+
+
+def _move_to_arena(weights: Mapping[str, Tensor]) -> None:
+    """On a CPU, stock builds in the gaps that its model has left in the heap. Ours lies elsewhere, and leaves none."""
+    for key, room in ARENA.empty_all({key: (each.shape, each.dtype) for key, each in weights.items()}).items():
+        if _are_alike(weights[key], room):
+            swap_storage(weights[key], room)
 
 
 def _are_alike(weight: Tensor, given: Tensor) -> bool:
-    first, second = ((t.device, t.dtype, t.shape, t.stride(), t.is_inference()) for t in (weight, given))
-    return type(weight) is nn.Parameter and weight.is_cpu and first == second
+    first, second = ((t.device, t.dtype, t.stride(), t.is_inference()) for t in (weight, given))
+    return first == second

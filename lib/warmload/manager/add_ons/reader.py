@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...formats.header import Header
-from ...formats.integrity import require_no_holes_by_mapping, require_no_holes_in_tensors, require_no_known_damage
+from ...formats.integrity import require_no_holes_in_mapping, require_no_holes_in_tensors, require_no_known_damage
 from ...formats.loras import family_of_lora
 from ...formats.nested import is_just_tensors, nested, tensors_in
 from ...formats.shards import find_model
@@ -29,6 +29,8 @@ from ..modules import names_used_as_module
 from ..roles import LORA, TEXT_ENCODER, VAE, AddOn
 from ..service import Service
 from .usage import Usage
+
+HostMap = Callable[[], dict[str, Tensor]]  # Gives the tensors that the web UI will get if it maps the file.
 
 _KEPT_HASHES = 64
 _KEPT_HEADERS = 16
@@ -59,7 +61,7 @@ class AddOnReader:
         return self._open(FileIdentity.of(add_on.path), Recorder("")).header
 
     def tensors(
-        self, add_on: AddOn, recorder: Recorder, is_adopted: Callable[[Header], bool]
+        self, add_on: AddOn, recorder: Recorder, is_adopted: Callable[[Header], bool], host_map: HostMap | None
     ) -> dict[str, Tensor] | None:
         """Private ones, as stored. None if the web UI had better map the file."""
         with self._serving(add_on, recorder) as load:
@@ -69,7 +71,7 @@ class AddOnReader:
                 load.is_read_again = True
                 tensors = ARENA.empty_all({name: (each.shape, each.dtype) for name, each in stored.items()})
             elif (is_cached := _is_in_page_cache(file)) or _is_quick_to_read(add_on, load):
-                self._prepare_mapping(add_on, load, recorder, is_cached=is_cached)
+                self._prepare_mapping(add_on, load, recorder, host_map if is_cached else None)
                 return None
             else:
                 tensors = {name: each.empty() for name, each in stored.items()}
@@ -158,13 +160,13 @@ class AddOnReader:
             elif self._needs_read(load, is_cached=is_cached):
                 load.read_into_page_cache(even_if_too_large=True)
 
-    def _prepare_mapping(self, add_on: AddOn, load: Load, recorder: Recorder, *, is_cached: bool) -> None:
+    def _prepare_mapping(self, add_on: AddOn, load: Load, recorder: Recorder, host_map: HostMap | None) -> None:
         file = load.file.identity
         with self._reading(add_on, load, recorder):
-            if self._needs_read(load, is_cached=is_cached):
+            if self._needs_read(load, is_cached=host_map is not None):
                 load.read_into_page_cache(even_if_too_large=True)
-            elif not self._usage.is_sound(file):
-                require_no_holes_by_mapping(file)
+            elif host_map is not None and not self._usage.is_sound(file):
+                require_no_holes_in_mapping(file, load.header, host_map())
                 recorder.bytes_read = file.size
         if not _is_warm(add_on, load):
             recorder.bytes_read = file.size

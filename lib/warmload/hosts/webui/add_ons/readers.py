@@ -21,6 +21,7 @@ from ....formats.header import Header
 from ....formats.nested import is_just_tensors, nested, tensors_in
 from ....formats.weight_file import PICKLE, SAFETENSORS, format_for
 from ....loader.stage_job import SLOW_SPEED
+from ....manager.add_ons.reader import HostMap
 from ....manager.manager import Manager
 from ....manager.roles import CONTROLNET, LORA, UPSCALER, AddOn
 from ....system.links import Links
@@ -124,10 +125,10 @@ class AddOnReaders:
         host_open = partial(original, *args, **kwargs)
         return SafeOpen(header, partial(self._tensors, add_on), host_open, given.get("device") or "cpu")
 
-    def _tensors(self, add_on: AddOn) -> dict[str, Tensor] | None:
+    def _tensors(self, add_on: AddOn, host_map: HostMap | None = None) -> dict[str, Tensor] | None:
         with self._telling_problems(add_on), self._recording(add_on) as recorder:
             try:
-                tensors = self._reader.tensors(add_on, recorder, self.is_adopted)
+                tensors = self._reader.tensors(add_on, recorder, self.is_adopted, host_map)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise

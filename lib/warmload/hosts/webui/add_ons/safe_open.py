@@ -8,6 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from ....formats.header import Header
+from ....manager.add_ons.reader import HostMap
+
+_Read = Callable[[HostMap | None], dict[str, Tensor] | None]
 
 
 class SafeOpen:
@@ -16,9 +19,7 @@ class SafeOpen:
     So an extension that looks at the metadata or at one tensor of many files reads no more than it would without us.
     """
 
-    def __init__(
-        self, header: Header, read: Callable[[], dict[str, Tensor] | None], host_open: Callable[[], Any], device: Any
-    ) -> None:
+    def __init__(self, header: Header, read: _Read, host_open: Callable[[], Any], device: Any) -> None:
         self._header = header
         self._read = read
         self._host_open = host_open
@@ -48,11 +49,17 @@ class SafeOpen:
 
     def get_tensor(self, name: str) -> Any:
         if self._tensors is None:
-            self._tensors = ([name] == self._first_name and self._read()) or {}
+            self._tensors = {}
+            if [name] == self._first_name:
+                self._tensors = self._read(self._map_all if self._device == "cpu" else None) or self._tensors
         return self._tensors.pop(name).to(self._device) if name in self._tensors else self._real.get_tensor(name)
 
     def get_tensors(self) -> dict[str, Tensor]:
         return {name: self.get_tensor(name) for name in self.offset_keys()}
+
+    def _map_all(self) -> dict[str, Tensor]:
+        self._tensors = {name: self._real.get_tensor(name) for name in self._header.tensors}
+        return self._tensors
 
     def _listed(self, names: list[str]) -> list[str]:
         self._first_name = names[:1]
