@@ -48,7 +48,7 @@ def request_for(host: WebUi, kind: str, path: Path) -> dict[str, Any]:
     name = next(
         each for each in host.get("/controlnet/model_list")["model_list"] if each.partition(" [")[0] == path.stem
     )
-    unit = {"enabled": True, "module": "None", "model": name, "image": base64.b64encode(hint.getvalue()).decode()}
+    unit = {"enabled": True, "model": name, "image": base64.b64encode(hint.getvalue()).decode()}
     return {"alwayson_scripts": {"controlnet": {"args": [unit]}}}
 
 

@@ -63,7 +63,7 @@ A1111 = HostSpec(
             "resolve_vae": "checkpoint_file",
             "reload_vae_weights": "sd_model, ...",
         },
-        "modules.scripts": {"ScriptRunner.before_process": "self, p"},
+        "modules.scripts": {"ScriptRunner.before_process": "self, p", "ScriptRunner.ordered_scripts": "self, ..."},
         "modules.hashes": {"sha256": "filename, title, use_addnet_hash"},
         "modules.processing": {"process_images_inner": "p"},
     },
