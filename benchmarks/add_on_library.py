@@ -64,10 +64,13 @@ def main() -> int:
             os.environ["LORAS"] = str(Path(scratch, str(count)))
             with fresh_launcher(command, url, None, [], with_warmload=side == "warmload") as launcher:
                 began = time.perf_counter()
-                launcher.start()
+                host = launcher.start()
                 starts[side, count].append(time.perf_counter() - began)
                 if side == "warmload":
                     tables[count].append(open_table(browser, url))
+                steps = host.get("/internal/profile-startup")["records"]
+                own = sum(seconds for step, seconds in steps.items() if "warmload" in step or step.endswith("/web.py"))
+                print(f"{side}, {count}: {starts[side, count][-1]:.1f} s, of which {own:.1f} s are ours.", flush=True)
     start = Bar(f"Start with {MANY} LoRAs", starts["warmload", MANY], "stock", starts["stock", MANY], 1.05)
     return report([start, Bar(f"Open the table of {MANY}", tables[MANY], f"{FEW} LoRAs", tables[FEW], 3.0)])
 

@@ -79,3 +79,15 @@ def test_one_that_neo_still_has_is_neither_read_nor_copied(ui, reads):
 def test_the_host_still_hears_of_keys_that_do_not_fit(ui, stored, words):
     with pytest.raises(RuntimeError, match=words):
         ui.read(write(ui.root / "ControlNet" / "odd.safetensors", stored), ui.controlnets.load)
+
+
+def test_in_forge_it_takes_over_a_mapped_file_which_stays_unchanged(tmp_path, monkeypatch, no_guesses, reads):
+    monkeypatch.setattr(reader, "bytes_in_page_cache", lambda path: path.stat().st_size)
+    monkeypatch.setattr(reader, "_is_on_slow_drive", lambda file: False)
+    with studio("forge", tmp_path, prepare=lambda host: host.module(MODULE)) as ui:
+        ui.host.shared.cmd_opts.controlnet_dir = str(tmp_path)
+        content = (path := write(tmp_path / "depth.safetensors", weights())).read_bytes()
+        tensors, model = ui.read(path, ui.host.module(MODULE).load)
+        assert (adopted(tensors, model), differences(model.state_dict(), weights())) == (list(weights()), [])
+        model.get_parameter(FIRST).data.zero_()
+        assert (path.read_bytes(), path.name in reads) == (content, False)

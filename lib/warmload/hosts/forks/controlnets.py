@@ -22,10 +22,13 @@ _FIRST_KEYS = ("zero_convs.0.0.weight", "control_model.zero_convs.0.0.weight", "
 _OF_CONTROL_LORAS = "lora_controlnet"  # The host keeps their state dict as it is.
 
 
-def wrappers(private: Mapping[int, Tensor], *, recycles: bool) -> Iterator[Wrapper]:
-    """Only the `private` tensors, by id, are taken over. A mapped file must not stay so for the model's life."""
+def wrappers(private: Mapping[int, Tensor], *, copies_all: bool) -> Iterator[Wrapper]:
+    """Where the host `copies_all`, only the `private` tensors, by id, are taken over, so that no file stays mapped.
+
+    Forge's linear layers keep it mapped anyway.
+    """
     if (patcher := _patcher()) is not None:
-        yield patcher, "try_build_from_state_dict", partial(_build, private, recycles)
+        yield patcher, "try_build_from_state_dict", partial(_build, private, copies_all)
 
 
 def will_adopt(memory_manager: str, header: Header) -> bool:
@@ -42,15 +45,16 @@ def _patcher() -> Any:
     return patcher if hasattr(patcher, "try_build_from_state_dict") else None
 
 
-def _build(private: Mapping[int, Tensor], recycles: bool, original: Function, *args: Any, **kwargs: Any) -> Any:
+def _build(private: Mapping[int, Tensor], copies_all: bool, original: Function, *args: Any, **kwargs: Any) -> Any:
     def load(load_state_dict: Function, module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == builder:
             places = dict(partition(module))
             weights = {key: place.tensor for key, place in places.items() if _gets(place, state_dict.get(key))}
-            copied = _adopt(weights, {key: state_dict[key] for key in weights if id(state_dict[key]) in private})
+            keys = [key for key in weights if not copies_all or id(state_dict[key]) in private]
+            copied = _adopt(weights, {key: state_dict[key] for key in keys})
             if not copied and len(weights) == len(places) == len(state_dict):
                 return _IncompatibleKeys([], [])  # torch would go through every name for each layer.
-            if recycles and ARENA.is_in_use:
+            if copies_all and ARENA.is_in_use:  # On a CPU, Forge never frees one.
                 _move_to_arena(copied)
         return load_state_dict(module, state_dict, *args, **kwargs)  # It skips the copy of a weight onto itself.
 

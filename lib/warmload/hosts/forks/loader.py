@@ -71,8 +71,8 @@ class ForkLoader:
     def wrappers(self) -> Iterator[Wrapper]:
         yield script_callbacks, "model_loaded_callback", self._announce_model
         yield from detection.wrappers()
-        recycles = self._adapter.spec.copies_whole_controlnets  # On a CPU, Forge never frees one.
-        yield from controlnets.wrappers(self._adapter.add_ons.of_controlnets, recycles=recycles)
+        copies_all = self._adapter.spec.copies_whole_controlnets
+        yield from controlnets.wrappers(self._adapter.add_ons.of_controlnets, copies_all=copies_all)
         if self._adapter.has(self._upload_seams, "uploads to the GPU are not timed"):
             yield importlib.import_module(self._memory_manager), "load_models_gpu", self._uploads.load_models_gpu
         unload_seams = {self._memory_manager: {"LoadedModel.model_unload": "self, ..."}}
