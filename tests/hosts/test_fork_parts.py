@@ -282,6 +282,18 @@ def test_a_host_that_converts_weights_gives_its_own_result(kind, models, where):
         assert images(host, steps) == expected
 
 
+@each_forge
+def test_earlier_layers_are_watched_again_once_a_setting_makes_the_host_convert_them(kind, models):
+    def day(host):
+        before = [host.switch(f"{name}.safetensors") for name in ("a", "wide-a", "b", "wide-b")]
+        return before + [host.switch(f"{name}.safetensors", doubles_in_engine=True) for name in ("a", "b")]
+
+    with start(kind, models, warmload=False) as host:
+        expected = day(host)
+    with start(kind, models) as host:
+        assert day(host) == expected
+
+
 @each_fork
 def test_a_host_that_placeholders_do_not_suit_reads_the_file_itself(kind, models):
     def prepare(host):

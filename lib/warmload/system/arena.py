@@ -23,7 +23,7 @@ from torch import Tensor
 from ..common.units import KIB
 
 _LEAST_BYTES = 64 * KIB
-_ALIGNMENT = 64  # As torch's own, since a kernel's result can depend on it.
+ALIGNMENT = 64  # As torch's own, since a kernel's result can depend on it.
 _TIMES_RAM = 4  # Only addresses are reserved.
 _MAP_NORESERVE = 0x4000
 _MADV_FREE = 8  # A Python that was built for old systems, as conda's is, does not name it.
@@ -75,18 +75,16 @@ class Arena:
     ) -> Tensor:
         """Like `torch.empty`, which it is outside a switch or on another device."""
         strides = torch.empty(shape, device="meta").stride() if strides is None else strides
-        nbytes = math.prod(shape) * dtype.itemsize if self.is_open and device.type == "cpu" else 0
-        if nbytes >= _LEAST_BYTES:
-            nbytes = (1 + sum(map(mul, shape, strides)) - sum(strides)) * dtype.itemsize
-        if (owner := self._bytes(nbytes)) is None:
-            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        storage = torch.from_numpy(owner).untyped_storage()
-        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, tuple(shape), tuple(strides))
+        if math.prod(shape) * dtype.itemsize >= _LEAST_BYTES and self.is_open and device.type == "cpu":
+            reach = 1 + sum(map(mul, shape, strides)) - sum(strides)
+            if (owner := self._bytes(reach * dtype.itemsize)) is not None:
+                return torch.frombuffer(owner, dtype=dtype).as_strided(shape, strides)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def empty_all(self, kinds: Mapping[str, tuple[Sequence[int], torch.dtype]]) -> dict[str, Tensor]:
         """Tensors in RAM that will die together, outside a switch. One range for all is far cheaper to give back."""
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in kinds.values()]
-        starts = [0, *accumulate(nbytes + -nbytes % _ALIGNMENT for nbytes in sizes)]
+        starts = [0, *accumulate(nbytes + -nbytes % ALIGNMENT for nbytes in sizes)]
         with self.recycling():
             whole = self._bytes(starts[-1]) if self.is_open and all(sizes) else None
         if whole is None:
@@ -97,9 +95,14 @@ class Arena:
         }
 
     def untouched_bytes(self, new: Tensor) -> int:
-        """The RAM that writing a new tensor will take."""
-        start, nbytes = new.data_ptr() - self._base, new.numel() * new.dtype.itemsize
-        return min(nbytes, max(0, start + nbytes - self._touched_end)) if self.is_open and start >= 0 else nbytes
+        """The RAM that writing a new tensor will take. In a switch, small ones take the heap that the last left."""
+        nbytes = new.numel() * new.dtype.itemsize
+        if not self.is_open:
+            return nbytes
+        if nbytes < _LEAST_BYTES:
+            return 0
+        start = new.data_ptr() - self._base
+        return min(nbytes, max(0, start + nbytes - self._touched_end)) if start >= 0 else nbytes
 
     def _reserve(self) -> None:
         if sys.platform == "linux":

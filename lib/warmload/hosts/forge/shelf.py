@@ -15,7 +15,8 @@ from torch import nn
 
 from ...common.units import MIB
 from ...timing.report import BUILD
-from ..forks.build import changed_option, kind_of, noting_options
+from ..forks.build import kind_of
+from ..forks.conditions import changed_option, noting_options
 from ..forks.design import frozen, plan_used_weights
 from ..forks.part import Part
 from ..forks.placeholders import NeedsValuesError, PartWeights, files_of

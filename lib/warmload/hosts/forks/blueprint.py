@@ -11,8 +11,9 @@ from torch import nn
 from ...formats.contents import TEXT_ENCODER
 from ...system.identity import FileIdentity
 from ..webui.structure import Structure, all_modules
-from .build import Build, changed_option, kind_of
+from .build import Build, kind_of
 from .built_dtypes import BuiltDtypes
+from .conditions import Conditions
 from .design import Design, NotReusableError
 from .filling import Filling
 from .part import Part
@@ -32,17 +33,16 @@ class Blueprint:
     def __init__(self, model: Any, build: Build, design: Design, patcher_kind: Patcher) -> None:
         """Call it on a model just built."""
         self.parts: dict[str, Part] = {}
+        self._conditions = Conditions(design.traits, build.options)
         for name, weights in design.parts.items():
             if (module := build.modules.get(name)) is None:
                 raise NotReusableError("the web UI does not use every part of it")
             if module not in build.parts:
                 raise NotReusableError("the web UI converts its weights while loading")
             self.parts[name] = build.parts[module]
-            self.parts[name].settle(weights)
+            self.parts[name].settle(weights, self._conditions)
         self._structures = {name: Structure(part.module) for name, part in self.parts.items()}
         self._dtypes = {name: BuiltDtypes(part) for name, part in self.parts.items()}
-        self._traits = design.traits
-        self._options = build.options
         self._is_inference = torch.is_inference_mode_enabled()
 
         objects = model.forge_objects
@@ -75,13 +75,10 @@ class Blueprint:
 
     def obstacle(self, design: Design) -> str | None:
         """Why writing into it would not give what a new build gives, if so. It follows "because"."""
-        for trait in design.traits | self._traits:
-            if self._traits.get(trait) != design.traits.get(trait):
-                return f"the {trait} differs from the previous one's"
+        if (difference := self._conditions.difference(design)) is not None:
+            return difference
         if not all(part.fits(design.parts[name]) for name, part in self.parts.items()):
             return "the quantisation differs from the previous one's"
-        if (option := changed_option(self._options)) is not None:
-            return f"the setting {option} has changed"
         if not _own_functions(self._sampler) <= self._sampler_functions:  # As after Neo's torch.compile.
             return "a patch or an extension has changed the previous one"
         return next(filter(None, map(self._obstacle_in, self.parts)), None)
@@ -89,8 +86,8 @@ class Blueprint:
     def renew(self, model: Any, design: Design, filling: Filling) -> list[Any]:
         """Makes the model as good as new, once `filling` has run. Returns the patchers taken off the host's list."""
         self._restore_attributes(model)
-        self._note_widened()
-        stale = {name: self._stale(name, design) for name in self.parts}
+        self._note_casts()
+        stale = {name: part.stale(design.parts[name]) for name, part in self.parts.items()}
         released = []
         for patcher, names in self._patchers:
             complete_unload(patcher)  # First, since a move replaces tensors.
@@ -129,10 +126,10 @@ class Blueprint:
         The host then has nothing to copy to RAM, and need not look for the model's remains.
         """
         self._restore_attributes(model)
-        self._note_widened()
+        self._note_casts()
         sound = [name for name in self.parts if self._obstacle_in(name) is None]
         planned = design.parts.values() if design else ()
-        kept = [name for name in sound if self._dtypes[name].are_intact() and _can_keep(self.parts[name], planned)]
+        kept = [name for name in sound if _can_keep(self.parts[name], planned)]
         for patcher, names in self._patchers:
             emptied = [self.parts[name] for name in names if name not in kept]
             self._patcher_kind.release(patcher, {id(tensor) for part in emptied for tensor in part.tensors_at()})
@@ -148,14 +145,14 @@ class Blueprint:
             return "an extension has changed the previous one's precision"
         return part.obstacle
 
-    def _note_widened(self) -> None:
+    def _note_casts(self) -> None:
+        """The host's own cast of embeddings stays. A part that an extension has cast is written anew."""
         for name, part in self.parts.items():
-            part.note_widened(is_by_host=kind_of(name) == TEXT_ENCODER and self._dtypes[name].are_intact())
-
-    def _stale(self, name: str, design: Design) -> PartWeights:
-        if self.parts[name].files and not self._dtypes[name].are_intact():
-            self.parts[name].forget()
-        return self.parts[name].stale(design.parts[name])
+            is_encoder = kind_of(name) == TEXT_ENCODER
+            was_cast = bool(is_encoder or part.files) and not self._dtypes[name].are_intact()
+            part.note_widened(is_by_host=is_encoder and not was_cast)
+            if was_cast:
+                part.forget()
 
     def _restore_attributes(self, model: Any) -> None:
         if getattr(model, "tiling_enabled", False):
@@ -183,7 +180,7 @@ def detach(model: Any) -> None:
 
 def _can_keep(part: Part, planned: Collection[PartWeights]) -> bool:
     files = part.files
-    return any(files & files_of(weights) and part.fits(weights) for weights in planned)
+    return bool(files) and any(files & files_of(weights) and part.fits(weights) for weights in planned)
 
 
 def _own_functions(module: nn.Module) -> set[str]:

@@ -1,13 +1,9 @@
 """The host builds a model from placeholders, and the weights stream into each part as the host loads it."""
 
-import copy
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from modules import shared
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
@@ -18,6 +14,7 @@ from ...timing.log import explain
 from ...timing.recorder import Recorder
 from ...timing.report import BUILD, HOST
 from ..patches import Function, wrapped
+from .conditions import noting_options
 from .design import Design, is_unused
 from .files import ModelFile
 from .filling import Filling
@@ -90,7 +87,7 @@ class Build:
             device = self.placement.device_for(kind, part.nbytes(weights)) or torch.device("cpu")
             part.load(weights, device, filling)
         self._fill(filling, are_new=is_empty)
-        part.take_samples()
+        part.note_filled(self._design)
         self.parts[part.module] = part
         self._reused.add(part.module)
 
@@ -116,7 +113,7 @@ class Build:
         missing, unexpected = part.finish_loading(weights)
         if options.get("strict", True) and (missing or unexpected):
             raise RuntimeError(f"{type(module).__name__} lacks {missing}, and has no place for {unexpected}.")
-        part.take_samples()
+        part.note_filled(self._design)
         self.parts[module] = part
         return _IncompatibleKeys(missing, unexpected)
 
@@ -138,22 +135,3 @@ def kind_of(name: str) -> str:
     return {"vae": "VAE", "clip": "text encoder", "unet": "diffusion model", "transformer": "diffusion model"}.get(
         kind, kind
     )
-
-
-@contextmanager
-def noting_options(options: dict[str, Any]) -> Iterator[None]:
-    """Notes each setting that this thread reads, since a change to it calls for a new model."""
-
-    def note(original: Function, opts: Any, name: str) -> Any:
-        value = original(opts, name)
-        if threading.get_ident() == builder and name in opts.data_labels:
-            options[name] = copy.deepcopy(value)
-        return value
-
-    builder = threading.get_ident()
-    with wrapped(type(shared.opts), "__getattr__", note):
-        yield
-
-
-def changed_option(options: Mapping[str, Any]) -> str | None:
-    return next((name for name, value in options.items() if getattr(shared.opts, name, None) != value), None)

@@ -49,7 +49,7 @@ class ForkLoader:
         self._patcher = adapter.spec.patcher
         self._memory_manager = adapter.spec.memory_manager
         self._uploads = Uploads(adapter.service.log, _before_first_use)
-        self._upload_seams: Seams = {self._memory_manager: {"load_models_gpu": "models, ..."}}
+        self._sees_uploads = False
         if adapter.spec.copies_whole_controlnets:
             adapter.add_ons.is_adopted = partial(controlnets.will_adopt, self._memory_manager)
         self._may_use_gpu = False
@@ -62,7 +62,9 @@ class ForkLoader:
         if not has(_SHARED_SEAMS, "it loads by itself") or not has(spec.seams, "it loads by itself"):
             return False
         without_reuse = "files are read fast and kept warm, but each model is built anew"
-        can_reuse = has(spec.reuse_seams, without_reuse) and has(self._upload_seams, without_reuse)
+        upload_seams = {self._memory_manager: {"load_models_gpu": "models, ..."}}
+        self._sees_uploads = has(upload_seams, f"{without_reuse}, and uploads to the GPU are not timed")
+        can_reuse = self._sees_uploads and has(spec.reuse_seams, without_reuse)
         self.why_no_reuse = None if can_reuse else f"this version of {spec.name} differs from the ones Warmload knows"
         placement_seams = {self._memory_manager: MANAGER_SEAMS}
         self._may_use_gpu = can_reuse and has(placement_seams, "a new model goes to the GPU by way of RAM")
@@ -73,7 +75,7 @@ class ForkLoader:
         yield from detection.wrappers()
         copies_all = self._adapter.spec.copies_whole_controlnets
         yield from controlnets.wrappers(self._adapter.add_ons.of_controlnets, copies_all=copies_all)
-        if self._adapter.has(self._upload_seams, "uploads to the GPU are not timed"):
+        if self._sees_uploads:
             yield importlib.import_module(self._memory_manager), "load_models_gpu", self._uploads.load_models_gpu
         unload_seams = {self._memory_manager: {"LoadedModel.model_unload": "self, ..."}}
         if self._adapter.has(unload_seams, "the cache gives way only while weights come back into RAM, not before"):

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ...system.arena import ARENA
 from ...system.identity import FileIdentity
 from ...transfer.slots import Slot, require_fit, slots_of, swap_storage
-from .design import NotReusableError, is_unused
+from .conditions import Conditions
+from .design import Design, NotReusableError, is_unused
 from .filling import Filling
 from .layers import CustomLayer, Place, partition, places_of
 from .placeholders import PartWeights, PlannedWeight, StoredAt
@@ -41,6 +42,7 @@ class Part:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.obstacle: str | None = None  # Why it cannot be reused. It follows "because".
+        self.unconverted_under: Conditions | None = None  # Those of the last build, if the host left its values alone.
         found = dict(partition(module))
         self._places = {key: place for key, place in found.items() if isinstance(place, Place)}
         self._custom = {prefix: layer for prefix, layer in found.items() if isinstance(layer, CustomLayer)}
@@ -49,6 +51,7 @@ class Part:
         self._exact_keys: set[str] = set()  # Their stored dtype is part of their quantisation.
         self._signature: object = None
         self._sources: dict[str, _Source] = {}
+        self._filled_dtypes: dict[str, torch.dtype] = {}
         self._samples: Samples | None = None
         self._widened: set[str] = set()  # Embeddings that the host has cast to fp32, and would cast again.
 
@@ -108,27 +111,32 @@ class Part:
 
     # Between its construction and a whole model
 
-    def take_samples(self) -> None:
-        self._samples = Samples(self._plain_tensors())
+    def note_filled(self, design: Design | None) -> None:
+        """Samples show whether the host converts the values. They are taken again only if it might now decide so."""
+        tensors, known = self._plain_tensors(), self.unconverted_under
+        self._filled_dtypes = {key: tensor.dtype for key, tensor in tensors.items()}
+        self._samples = None if known and design and known.difference(design) is None else Samples(tensors)
+        self.unconverted_under = None
 
-    def settle(self, planned: PartWeights) -> None:
+    def settle(self, planned: PartWeights, conditions: Conditions) -> None:
         """Once the model is whole. Raises unless the part has just what a rehearsal says, or a plain cast of that."""
         samples, self._samples = self._samples, None
         if not self.fits(planned):
             raise NotReusableError("the web UI renames or adds weights while loading")
-        assert samples is not None
         tensors = self._plain_tensors()
         changed = next(iter(self.stale(planned)), None)
         for key, tensor in tensors.items():
-            if tensor.dtype != (earlier := samples.dtype_of(key)):
+            is_cast = tensor.dtype != (filled := self._filled_dtypes[key])
+            if is_cast:
                 self._layouts[key] = _Layout.of(tensor)
-            if tensor.shape != self._layouts[key].shape or earlier not in (
-                tensor.dtype,
-                torch.float32,
-            ):  # Rounded twice.
+            is_rounded_twice = is_cast and filled != torch.float32
+            if is_rounded_twice or tensor.shape != self._layouts[key].shape:
                 changed = key
-        if (changed := changed or samples.first_changed(tensors)) is not None:
+        if changed is None and samples is not None:
+            changed = samples.first_changed(tensors)
+        if changed is not None:
             raise NotReusableError(f"the web UI converts {changed} while loading")
+        self.unconverted_under = conditions
 
     # Reuse
 

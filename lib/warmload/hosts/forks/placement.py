@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..webui.seams import PRESENT
-from ..webui.structure import all_parameters
+from ..webui.structure import all_parameters, bytes_by_device
 from .patchers import Patcher
 
 MANAGER_SEAMS = dict.fromkeys(
@@ -49,7 +49,7 @@ class Placement:
         return None
 
     def note_kept(self, kind: str, module: nn.Module) -> None:
-        nbytes = _bytes_by_device(module)
+        nbytes = bytes_by_device(module)
         self.has_used_gpu |= bool(nbytes.keys() - {"cpu"})
         if self._gpu_for(kind) is not None:
             self._waiting_bytes += nbytes.get("cpu", 0)
@@ -77,13 +77,6 @@ class Placement:
 
 def is_on_gpu(patcher: Any) -> bool:
     """But for a few small tensors, perhaps."""
-    nbytes = _bytes_by_device(patcher.model)
+    nbytes = bytes_by_device(patcher.model)
     kind = patcher.load_device.type
     return bool(kind != "cpu" and nbytes.get(kind, 0) >= _NEARLY_ALL * max(1, sum(nbytes.values())))
-
-
-def _bytes_by_device(module: nn.Module) -> dict[str, int]:
-    nbytes: dict[str, int] = {}
-    for weight in all_parameters(module):
-        nbytes[weight.device.type] = nbytes.get(weight.device.type, 0) + weight.numel() * weight.element_size()
-    return nbytes

@@ -14,14 +14,10 @@ class Samples:
     """A few values of each tensor."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._dtypes = {key: tensor.dtype for key, tensor in tensors.items()}
         groups: dict[object, list[str]] = {}  # One copy for each, since a model has thousands of tensors.
         for key, tensor in tensors.items():
             groups.setdefault((tensor.dtype, tensor.device), []).append(key)
         self._taken = [(keys, _sample([tensors[key] for key in keys])) for keys in groups.values()]
-
-    def dtype_of(self, key: str) -> torch.dtype:
-        return self._dtypes[key]
 
     def first_changed(self, tensors: Mapping[str, Tensor]) -> str | None:
         """The key of a tensor that is no plain cast of the earlier one."""

@@ -12,7 +12,7 @@ from ...timing.log import LoadLog
 from ...timing.recorder import Recorder
 from ...timing.report import HOST
 from ..patches import Function
-from ..webui.structure import all_parameters
+from ..webui.structure import all_parameters, bytes_by_device
 
 _LISTED_SECONDS = 0.05  # Each addition saves the history again, beside the image that the user is waiting for.
 
@@ -73,6 +73,4 @@ def weights_of(model: Any) -> Iterator[Tensor]:
 
 def _bytes_in_ram(patchers: list[Any]) -> int:
     """Of the parts that run elsewhere."""
-    models = (patcher.model for patcher in patchers if patcher.load_device.type != "cpu")
-    weights = (weight for model in models for weight in all_parameters(model) if weight.is_cpu)
-    return sum(weight.numel() * weight.element_size() for weight in weights)
+    return sum(bytes_by_device(each.model).get("cpu", 0) for each in patchers if each.load_device.type != "cpu")

@@ -3,10 +3,10 @@
 from torch import nn
 
 from ...store.ram import RamStore
+from .structure import bytes_by_device
 
 
 def make_room(store: RamStore, module: nn.Module, at_most_bytes: float | None = None) -> None:
-    if store.held_bytes:
-        on_gpu = (weight for weight in module.parameters() if not (weight.is_cpu or weight.is_meta))
-        if nbytes := sum(weight.numel() * weight.element_size() for weight in on_gpu):
-            store.refresh_budget(int(min(nbytes, at_most_bytes or nbytes)))
+    by_device = bytes_by_device(module) if store.held_bytes else {}
+    if nbytes := sum(each for device, each in by_device.items() if device not in ("cpu", "meta")):
+        store.refresh_budget(int(min(nbytes, at_most_bytes or nbytes)))

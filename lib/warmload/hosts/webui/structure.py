@@ -68,6 +68,15 @@ def all_parameters(model: nn.Module, *, buffers_too: bool = False) -> Iterable[T
     return {id(tensor): tensor for table in tables for tensor in table.values() if tensor is not None}.values()
 
 
+def bytes_by_device(model: nn.Module) -> dict[str, int]:
+    """Of its parameters, by the type of their device."""
+    nbytes: dict[str, int] = {}
+    for weight in all_parameters(model):
+        kind = weight.device.type
+        nbytes[kind] = nbytes.get(kind, 0) + weight.numel() * weight.element_size()
+    return nbytes
+
+
 @lru_cache(maxsize=256)
 def _classify(kind: type) -> tuple[type, bool]:
     """A layer's type beneath token merging, and whether it may be one of the wrappers that the hijack inserts."""
