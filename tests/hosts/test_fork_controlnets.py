@@ -1,4 +1,8 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
+import safetensors.torch
 import torch
 from support.add_ons import on_slow_drive, studio
 from support.files import differences, noise, write
@@ -62,12 +66,14 @@ def test_a_pickles_tensors_are_taken_over_unless_they_are_tied(ui, are_tied):
     assert (adopted(tensors, model), differences(model.state_dict(), stored)) == ([] if are_tied else list(stored), [])
 
 
-def test_one_that_neo_still_has_is_neither_read_nor_copied(ui, reads):
+def test_one_that_neo_still_has_is_neither_read_nor_copied(ui, reads, monkeypatch):
     path = write(ui.root / "ControlNet" / "depth.safetensors", weights())
     ui.controlnets._CONTROL_MODEL_CACHE.cache[str(path)] = built = ui.read(path, ui.controlnets.load)[1]
     ui.service.store.evict(path)
     reads.clear()
-    assert (ui.read(path, ui.controlnets.load)[1], reads, ui.last_job["files"]) == (built, [], [])
+    monkeypatch.setitem(sys.modules, "scripts.global_state", SimpleNamespace(cn_models={"depth": str(path)}))
+    _, model = ui.read(path, lambda name: ui.rest() or ui.controlnets.load(name), script_args=[{"model": "depth"}])
+    assert (model, reads, ui.last_job["files"]) == (built, [], [])
     ui.controlnets._CONTROL_MODEL_CACHE.cache.clear()
     ui.read(path, ui.controlnets.load)
     assert [file["source"] for file in ui.last_job["files"]] == ["disk"]
@@ -81,13 +87,22 @@ def test_the_host_still_hears_of_keys_that_do_not_fit(ui, stored, words):
         ui.read(write(ui.root / "ControlNet" / "odd.safetensors", stored), ui.controlnets.load)
 
 
-def test_in_forge_it_takes_over_a_mapped_file_which_stays_unchanged(tmp_path, monkeypatch, no_guesses, reads):
+@pytest.mark.parametrize(
+    ("stays_mapped", "dtype", "is_taken"),
+    [(True, torch.float16, True), (False, torch.float16, False), (True, torch.float32, False)],
+    ids=["whole", "adapter", "not aligned for MKL"],
+)
+def test_forge_takes_over_a_file_that_stays_mapped(tmp_path, monkeypatch, no_guesses, stays_mapped, dtype, is_taken):
     monkeypatch.setattr(reader, "bytes_in_page_cache", lambda path: path.stat().st_size)
     monkeypatch.setattr(reader, "_is_on_slow_drive", lambda file: False)
     with studio("forge", tmp_path, prepare=lambda host: host.module(MODULE)) as ui:
         ui.host.shared.cmd_opts.controlnet_dir = str(tmp_path)
-        content = (path := write(tmp_path / "depth.safetensors", weights())).read_bytes()
+        vars(ui.host.module(MODULE)).update(HAS_OWN_LINEAR=stays_mapped, DTYPE=dtype)
+        stored, path = weights(dtype, dtype), tmp_path / "depth.safetensors"
+        safetensors.torch.save_file(stored, path, {"by": "a header of odd length"})
+        content = path.read_bytes()
         tensors, model = ui.read(path, ui.host.module(MODULE).load)
-        assert (adopted(tensors, model), differences(model.state_dict(), weights())) == (list(weights()), [])
+        assert tensors[FIRST].data_ptr() % 64
+        assert (adopted(tensors, model), differences(model.state_dict(), stored)) == (list(stored) * is_taken, [])
         model.get_parameter(FIRST).data.zero_()
-        assert (path.read_bytes(), path.name in reads) == (content, False)
+        assert path.read_bytes() == content

@@ -74,7 +74,7 @@ def require_no_holes_in_tensors(file: FileIdentity, tensors: Mapping[str, Tensor
         nbytes = tensor.numel() * tensor.dtype.itemsize
         if nbytes < MIN_RUN_BYTES or not tensor.is_cpu or tensor.layout != torch.strided or not tensor.is_contiguous():
             continue
-        data = tensor.detach().view(-1).view(torch.uint8).numpy().data
+        data = flat_bytes(tensor.detach()).numpy().data
         scanner = ZeroScanner()
         scanner.scan(0, data)
         stored = StoredTensor(name, tensor.dtype, tuple(tensor.shape), 0, nbytes)

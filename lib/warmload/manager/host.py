@@ -104,6 +104,10 @@ class Host(ABC):
         """Around a read in the background, which feeds the job."""
         return nullcontext()
 
+    def has_built(self, add_on: AddOn) -> bool:
+        """Whether it is known to keep a model made from that file, and so will not want its values."""
+        return False
+
     def where_hash_begins(self, add_on: AddOn, header: Header) -> int | None:
         """The offset from which it will hash the file at its next use. None if it will not."""
         return None

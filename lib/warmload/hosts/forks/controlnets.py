@@ -7,25 +7,27 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeGuard
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from ...formats.header import Header
-from ...system.arena import ARENA
+from ...system.arena import ALIGNMENT, ARENA
 from ...transfer.slots import swap_storage
 from ..patches import Function, Wrapper, wrapped
 from ..webui import settings
 from ..webui.add_ons.requests import FORKS_CONTROLNETS
-from .layers import Place, partition
+from .layers import CustomLayer, Place, partition
 
 _FIRST_KEYS = ("zero_convs.0.0.weight", "control_model.zero_convs.0.0.weight", "controlnet_down_blocks.0.weight")
 _OF_CONTROL_LORAS = "lora_controlnet"  # The host keeps their state dict as it is.
+_ALIGNMENTS = {torch.float32: ALIGNMENT}  # MKL's sums depend on it, and a file does not keep it.
 
 
 def wrappers(private: Mapping[int, Tensor], *, copies_all: bool) -> Iterator[Wrapper]:
     """Where the host `copies_all`, only the `private` tensors, by id, are taken over, so that no file stays mapped.
 
-    Forge's linear layers keep it mapped anyway.
+    Forge's own linear layers keep it mapped anyway. A T2I adapter has none.
     """
     if (patcher := _patcher()) is not None:
         yield patcher, "try_build_from_state_dict", partial(_build, private, copies_all)
@@ -50,7 +52,8 @@ def _build(private: Mapping[int, Tensor], copies_all: bool, original: Function, 
         if threading.get_ident() == builder:
             places = dict(partition(module))
             weights = {key: place.tensor for key, place in places.items() if _gets(place, state_dict.get(key))}
-            keys = [key for key in weights if not copies_all or id(state_dict[key]) in private]
+            stays_mapped = not copies_all and any(isinstance(place, CustomLayer) for place in places.values())
+            keys = [key for key in weights if stays_mapped or id(state_dict[key]) in private]
             copied = _adopt(weights, {key: state_dict[key] for key in keys})
             if not copied and len(weights) == len(places) == len(state_dict):
                 return _IncompatibleKeys([], [])  # torch would go through every name for each layer.
@@ -75,7 +78,8 @@ def _adopt(weights: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> dict
     left, taken = dict(weights), set[int]()
     for key, given in tensors.items():
         is_alone = given.data_ptr() not in taken and given.untyped_storage().nbytes() == given.nbytes
-        if is_alone and _are_alike(weights[key], given) and swap_storage(weights[key], given):
+        is_aligned = given.data_ptr() % _ALIGNMENTS.get(given.dtype, given.element_size()) == 0
+        if is_alone and is_aligned and _are_alike(weights[key], given) and swap_storage(weights[key], given):
             taken.add(given.data_ptr())
             del left[key]
     return left

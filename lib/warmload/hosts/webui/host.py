@@ -22,7 +22,7 @@ from ...manager.running import Fate
 from ...manager.service import Service
 from ...system.identity import FileIdentity
 from . import settings
-from .add_ons import folders, lora_hashes
+from .add_ons import folders, lora_hashes, requests
 from .foresight import Foresight
 from .hashes import Hashes, carry_over, disconnect_this_thread
 from .listing import Listing, entry_at, path_of
@@ -139,6 +139,9 @@ class WebUiHost(Host):
             raise
         if job:
             job.finish()
+
+    def has_built(self, add_on: AddOn) -> bool:
+        return requests.is_built_already(add_on)
 
     def where_hash_begins(self, add_on: AddOn, header: Header) -> int | None:
         return lora_hashes.where_hash_begins(add_on, header)

@@ -48,7 +48,7 @@ class Demand:
     def is_held(self, add_on: AddOn) -> bool:
         """Whether the web UI has it, and will still have it for the next image."""
         if add_on not in self._passed_over and add_on not in self._handed_out:
-            return False
+            return self._host.has_built(add_on)
         if add_on.role != LORA or self._host.keeps_loras_across_switches:
             return True
         return not self._service.is_loading() and self._host.selected_path() == self._host.active_path()

@@ -31,6 +31,7 @@ from ....timing.report import READ
 from ....timing.timeline import FileRead
 from ...patches import Function, Patches
 from .. import settings
+from . import random_weights
 from .folders import folders_of, role_of
 from .requests import add_on_at, is_built_already
 from .safe_open import SafeOpen
@@ -107,6 +108,8 @@ class AddOnReaders:
         for name in _OWN_TORCH_LOADS:
             if hasattr(module := sys.modules.get(name), "unsafe_torch_load"):
                 self._patches.wrap(module, "unsafe_torch_load", self._torch_load)
+        for wrapper in random_weights.wrappers():
+            self._patches.wrap(*wrapper)
 
     def _add_on_at(self, filename: object, file_format: object) -> AddOn | None:
         if not (scopes := self._scopes.get(threading.get_ident())) or not isinstance(filename, str | os.PathLike):
@@ -118,7 +121,7 @@ class AddOnReaders:
     def _safe_open(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("filename", "framework", "device"), args, strict=False)) | kwargs
         add_on = self._add_on_at(given.get("filename"), SAFETENSORS)
-        if add_on is None or given.get("framework") not in _TORCH or is_built_already(given["filename"]):
+        if add_on is None or given.get("framework") not in _TORCH or is_built_already(add_on):
             return original(*args, **kwargs)
         with self._telling_problems(add_on), self._service.jobs.span(f"Read {add_on.title}", READ):
             header = self._reader.header(add_on)
@@ -136,12 +139,12 @@ class AddOnReaders:
         self._reader.keep_afterwards(add_on)
         if tensors is not None:
             self._manager.demand.note_handed_out(add_on, tensors.values())
-            self._note_private(add_on, tensors)
+            if add_on.role == CONTROLNET:
+                self._note_private(tensors)
         return tensors
 
-    def _note_private(self, add_on: AddOn, tensors: dict[str, Tensor]) -> None:
-        if add_on.role == CONTROLNET:
-            self.of_controlnets.update({id(tensor): tensor for tensor in tensors.values()})
+    def _note_private(self, tensors: dict[str, Tensor]) -> None:
+        self.of_controlnets.update({id(tensor): tensor for tensor in tensors.values()})
 
     def _torch_load(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         def read(place: Any) -> Any:
@@ -160,8 +163,8 @@ class AddOnReaders:
             if not is_just_tensors(result):
                 return read(map_location)
             return nested({name: tensor.to(map_location) for name, tensor in tensors_in(result).items()})
-        elif not kwargs.get("mmap") and is_just_tensors(result):
-            self._note_private(add_on, tensors_in(result))
+        elif add_on.role == CONTROLNET and not kwargs.get("mmap") and is_just_tensors(result):
+            self._note_private(tensors_in(result))
         return result
 
     @contextmanager

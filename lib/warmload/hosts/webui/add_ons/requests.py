@@ -4,12 +4,14 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from modules import shared
 
 from ....manager.roles import CONTROLNET, LORA, UPSCALER, VAE, AddOn
 from ....system.identity import verified_usual_path
+from ....system.links import usual_path
 
 FORKS_CONTROLNETS = "modules_forge.supported_controlnet"
 
@@ -55,9 +57,10 @@ def lora_entry(name: str) -> Any:
     return getattr(networks, "available_networks" if is_ambiguous else "available_network_aliases", {}).get(name)
 
 
-def is_built_already(filename: Any) -> bool:
+def is_built_already(add_on: AddOn) -> bool:
     """Neo keeps a few ControlNets, and still opens the file for each image. It then looks only at the shapes."""
-    return filename in getattr(getattr(sys.modules.get(FORKS_CONTROLNETS), "_CONTROL_MODEL_CACHE", None), "cache", ())
+    kept = getattr(getattr(sys.modules.get(FORKS_CONTROLNETS), "_CONTROL_MODEL_CACHE", None), "cache", ())
+    return add_on.role == CONTROLNET and add_on.path in [usual_path(Path(os.path.abspath(name))) for name in list(kept)]
 
 
 def add_on_at(role: str, filename: Any) -> AddOn:

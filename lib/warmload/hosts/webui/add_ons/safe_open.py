@@ -49,17 +49,21 @@ class SafeOpen:
 
     def get_tensor(self, name: str) -> Any:
         if self._tensors is None:
-            self._tensors = {}
-            if [name] == self._first_name:
-                self._tensors = self._read(self._map_all if self._device == "cpu" else None) or self._tensors
+            self._tensors = self._all_tensors() if [name] == self._first_name else {}
         return self._tensors.pop(name).to(self._device) if name in self._tensors else self._real.get_tensor(name)
 
     def get_tensors(self) -> dict[str, Tensor]:
         return {name: self.get_tensor(name) for name in self.offset_keys()}
 
-    def _map_all(self) -> dict[str, Tensor]:
-        self._tensors = {name: self._real.get_tensor(name) for name in self._header.tensors}
-        return self._tensors
+    def _all_tensors(self) -> dict[str, Tensor]:
+        """Private ones, or the mapped ones that the read has checked, or none."""
+
+        def map_all() -> dict[str, Tensor]:
+            mapped.update({name: self._real.get_tensor(name) for name in self._header.tensors})
+            return mapped
+
+        mapped: dict[str, Tensor] = {}
+        return self._read(map_all if self._device == "cpu" else None) or mapped
 
     def _listed(self, names: list[str]) -> list[str]:
         self._first_name = names[:1]
