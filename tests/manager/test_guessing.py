@@ -11,9 +11,10 @@ from support.files import differences, weights, write
 from support.standalone import standalone
 from support.waiting import wait_until
 
+from warmload.common.units import GIB
 from warmload.loader import keeping, load
-from warmload.store import page_tier
-from warmload.system import page_cache
+from warmload.store import budget, page_tier, ram
+from warmload.system import heap, page_cache
 from warmload.system.memory import SystemMemory
 from warmload.transfer import pacing
 from warmload.ui.sections.table import Page, render_table
@@ -73,6 +74,21 @@ def test_two_models_with_room_for_one_are_warm_at_every_return(models):
         assert sources(host, [A, B] * 3) == ["disk"] * 2 + ["ram"] * 4
         assert warm(host) == {A}
         assert "likely to be next" in host.service.log.reports[0].notes[-1]
+
+
+@pytest.mark.parametrize("is_short", [True, False])
+def test_where_ram_is_short_a_guess_gets_what_the_heap_gives_back(models, monkeypatch, is_short):
+    def measure(untouched_bytes=0):
+        room = SIZE * (1 if trims else 0.5 if is_short else 9)
+        return SystemMemory(2 * GIB, int(GIB + room - host.service.store.filled_bytes))
+
+    trims = []
+    with start(models) as host:
+        monkeypatch.setattr(heap, "trim", lambda: trims.append(True))
+        monkeypatch.setattr(ram, "measure_memory", measure)
+        monkeypatch.setattr(budget, "_JITTER_BYTES", 0)
+        host.service.store.follows_memory, host.service.store.chosen_budget_bytes = True, None
+        assert (sources(host, [A, B, A, B])[-1], bool(trims)) == ("ram", is_short)
 
 
 def test_a_rotation_with_room_for_one_is_warm_once_it_has_gone_round(models):

@@ -9,6 +9,7 @@ from ..formats.contents import refuse_add_ons
 from ..formats.shards import find_model
 from ..formats.weight_file import format_for
 from ..loader.scheduler import Priority
+from ..system import heap
 from ..system.identity import FileIdentity
 from ..timing.recorder import Recorder
 from .catalog.catalog import Catalog, Model
@@ -209,7 +210,7 @@ class Warming:
         if not service.store.is_enabled or is_kept or self._is_cached(file, is_checkpoint=is_checkpoint):
             return
         if not self._host.is_working():  # A job may have more of its own share of RAM to take.
-            service.store.refresh_budget()
+            self._find_room(file.size)
         load = service.open(file, recorder)
         load.is_gentle, load.may_fill_page_cache = priority in _BESIDE_THE_SAMPLER, priority is not Priority.REFILL
         if not is_checkpoint:
@@ -219,6 +220,13 @@ class Warming:
         with self._host.hashing(file) as job:
             load.hash_job = job
             load.prefetch(load.file.used_names, None if priority is Priority.SELECTED else service.usual_dtypes)
+
+    def _find_room(self, nbytes: int) -> None:
+        store = self._service.store
+        store.refresh_budget()
+        if store.follows_memory and store.held_bytes + nbytes > store.budget_bytes:
+            heap.trim()  # Merging LoRAs leaves hundreds of megabytes of gaps there.
+            store.refresh_budget()
 
     def _is_cached(self, file: FileIdentity, *, is_checkpoint: bool) -> bool:
         holdings = (each for each in self._service.store.holdings() if each.file == file and each.is_warm)
