@@ -79,7 +79,7 @@ class Day:
             command, url = options.stock
             used = remembered(
                 options.results,
-                f"{command} with {path}",
+                f"{command} with {path} and {self._models[0]}",  # A LoRA's backups take RAM too.
                 lambda: host_use(command, url, self._models[0], with_warmload=False),
             )
             limit = int(used + options.room * 1e9)
