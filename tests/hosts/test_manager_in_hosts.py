@@ -190,6 +190,43 @@ def test_the_hosts_list_follows_the_folder_between_jobs_and_keeps_its_entries(ki
         wait_until(lambda: A not in listed and listed.get(B) not in (None, before[B]))
 
 
+@pytest.mark.parametrize("change", ["replaced", "deleted"])
+def test_an_entry_that_is_chosen_just_before_it_would_leave_the_hosts_list_stays(kind, models, monkeypatch, change):
+    monkeypatch.setattr(arrivals, "SETTLE_SECONDS", 0)
+    with start(kind, models) as host:
+        listing, entry, answers = host.adapter.host._listing, host.sd_models.checkpoints_list[B], []
+        wait_until(lambda: len(listing._followed) == 3)
+        exchange = listing._exchange
+
+        def choose_and_exchange(*entries):
+            host.shared.opts.data["sd_model_checkpoint"] = B
+            answers.append(exchange(*entries))
+            return answers[-1]
+
+        monkeypatch.setattr(listing, "_exchange", choose_and_exchange)
+        shutil.copy(models / C, models / "copy.part").replace(models / B) if change == "replaced" else (
+            models / B
+        ).unlink()
+        wait_until(lambda: answers)
+        assert host.sd_models.checkpoint_aliases[B] is entry
+
+
+def test_a_title_from_before_its_file_was_replaced_still_chooses_that_file(kind, models, monkeypatch):
+    monkeypatch.setattr(arrivals, "SETTLE_SECONDS", 0)
+    with start(kind, models) as host:
+        listed = host.sd_models.checkpoints_list
+        wait_until(lambda: len(host.adapter.host._listing._followed) == 3)
+        host.select(B)
+        host.draw()
+        entry, expected = listed[B], host.select(C) or host.draw()
+        host.select(A)
+        host.draw()
+        shutil.copy(models / C, models / "copy.part").replace(models / B)
+        wait_until(lambda: listed.get(B) not in (None, entry))
+        assert entry.title != B
+        assert (host.select(entry.title) or host.draw()) == expected
+
+
 @pytest.mark.parametrize("header_is_read", [False, True])
 def test_a_file_that_cannot_be_opened_keeps_no_other_off_the_hosts_list(kind, models, monkeypatch, header_is_read):
     monkeypatch.setattr(arrivals, "SETTLE_SECONDS", 0.1)

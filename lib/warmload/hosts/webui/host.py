@@ -44,7 +44,7 @@ class WebUiHost(Host):
         self._name = name
         self._extensions = extensions
         self._hashes = hashes
-        self._listing = Listing()
+        self._listing = Listing(lambda: (self.active_path(), self.selected_path()))
         self.manager = Manager(service, self, Path(paths.data_path, STATE_FOLDER).absolute())
         self.foresight = Foresight(self.manager)
 
@@ -118,7 +118,7 @@ class WebUiHost(Host):
         return super().namesake_vae(checkpoint)  # Its list lacks one that came after the start.
 
     def follow(self, models: Mapping[str, Model]) -> bool:
-        return self._listing.follow(models, (self.active_path(), self.selected_path()))
+        return self._listing.follow(models)
 
     def is_working(self) -> bool:
         return self.foresight.is_working

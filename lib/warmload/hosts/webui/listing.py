@@ -5,7 +5,7 @@ The host's own `list_models` rereads every file and replaces every entry, the ru
 
 import os
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -55,12 +55,13 @@ def _own_path(info: Any) -> Path:
 class Listing:
     """The host's list of checkpoints, as far as it has followed the catalog."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_use: Callable[[], Collection[Path | None]]) -> None:
+        self._in_use = in_use
         self._followed: dict[Path, object] = {}  # The version of each file that the host lists.
 
-    def follow(self, models: Mapping[str, Model], in_use: Collection[Path | None]) -> bool:
+    def follow(self, models: Mapping[str, Model]) -> bool:
         """False if something is left for later. An entry in use stays, or the host would fall back to another."""
-        now = {model.path: model for model in models.values()}
+        now, in_use = {model.path: model for model in models.values()}, self._in_use()
         changed = [model for path, model in now.items() if self._followed.get(path) != _version(model)]
         kept = {*now, *in_use, *(path for model in models.values() for path in model.namesakes)}
         gone = {path for path in self._followed if path not in kept and usual_path(path) not in kept}
@@ -91,12 +92,14 @@ class Listing:
 
     def _exchange(self, old: Any, new: Any) -> bool:
         with _between_jobs() as is_free:
-            if is_free:
-                if old is not None:
-                    _unregister(old)
-                if new is not None:
-                    _register(new)
-        return is_free
+            # Asked again, since a switch may have ended meanwhile.
+            if not is_free or (old is not None and _own_path(old) in self._in_use()):
+                return False
+            if new is not None:
+                _register(new)
+            if old is not None:
+                _unregister(old, new)
+        return True
 
 
 def _version(model: Model) -> object:
@@ -143,10 +146,15 @@ def _order(info: Any) -> tuple[str, str]:
     return os.path.split(str(info.name).casefold())
 
 
-def _unregister(info: Any) -> None:
+def _unregister(info: Any, successor: Any) -> None:
+    """A page or a client may still choose it by a title with the old hash, for which the host would take any model."""
     for table in (sd_models.checkpoints_list, sd_models.checkpoint_aliases):
-        for key in [key for key, entry in list(table.items()) if entry.filename == info.filename]:
-            table.pop(key, None)
+        for key, entry in list(table.items()):
+            if entry.filename == info.filename and entry is not successor:
+                if successor is not None and table is sd_models.checkpoint_aliases and key.endswith("]"):
+                    table[key] = successor
+                else:
+                    table.pop(key, None)
     for other in list(sd_models.checkpoints_list.values()):  # Two files may share an alias, such as a hash.
         for alias in other.ids:
             sd_models.checkpoint_aliases.setdefault(alias, other)
