@@ -1,6 +1,15 @@
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
-from warmload.hosts.patches import Patches
+from warmload.hosts.patches import Patches, wrapped
+
+
+def test_a_wrapper_for_the_time_being_leaves_other_threads_alone():
+    host = ModuleType("host")
+    host.load = before = lambda original: original
+    with wrapped(host, "load", lambda *arguments, **options: "ours"), ThreadPoolExecutor(1) as other:
+        assert (host.load(original="host"), other.submit(host.load, original="host").result()) == ("ours", "host")
+    assert host.load is before
 
 
 def test_a_patch_under_another_extensions_wrapper_is_neither_lost_nor_doubled():

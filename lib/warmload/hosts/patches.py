@@ -1,6 +1,7 @@
 """Wrapping a host's functions in a way that survives other extensions doing the same."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -89,8 +90,13 @@ def _is_decorated_by_torch(function: Any) -> bool:
 
 @contextmanager
 def wrapped(owner: Any, name: str, handler: Function) -> Iterator[None]:
-    patches = Patches()
-    patches.wrap(owner, name, handler)
+    """For the calls of this thread. Any other gets the original."""
+
+    def in_this_thread(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(original, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
+
+    patches, thread = Patches(), threading.get_ident()
+    patches.wrap(owner, name, in_this_thread)
     try:
         yield
     finally:

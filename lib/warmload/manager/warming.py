@@ -210,7 +210,7 @@ class Warming:
         if not service.store.is_enabled or is_kept or self._is_cached(file, is_checkpoint=is_checkpoint):
             return
         if not self._host.is_working():  # A job may have more of its own share of RAM to take.
-            self._find_room(file.size)
+            self._find_room(file)
         load = service.open(file, recorder)
         load.is_gentle, load.may_fill_page_cache = priority in _BESIDE_THE_SAMPLER, priority is not Priority.REFILL
         if not is_checkpoint:
@@ -221,10 +221,11 @@ class Warming:
             load.hash_job = job
             load.prefetch(load.file.used_names, None if priority is Priority.SELECTED else service.usual_dtypes)
 
-    def _find_room(self, nbytes: int) -> None:
+    def _find_room(self, file: FileIdentity) -> None:
         store = self._service.store
         store.refresh_budget()
-        if store.follows_memory and store.held_bytes + nbytes > store.budget_bytes:
+        others = sum(holding.nbytes for holding in store.holdings() if holding.file != file)
+        if store.follows_memory and others + file.size > store.budget_bytes:
             heap.trim()  # Merging LoRAs leaves hundreds of megabytes of gaps there.
             store.refresh_budget()
 

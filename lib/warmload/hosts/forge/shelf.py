@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -192,10 +191,9 @@ def _dynamic_args() -> Any:
 def _noting_fields(guess: Any, fields: dict[str, object]) -> Iterator[None]:
     def note(original: Function, config: Any, name: str) -> Any:
         value = original(config, name)
-        if config is guess and threading.get_ident() == builder and not name.startswith("__"):
+        if config is guess and not name.startswith("__"):
             fields.setdefault(name, frozen(value))
         return value
 
-    builder = threading.get_ident()
     with wrapped(type(guess), "__getattribute__", note):
         yield

@@ -1,7 +1,6 @@
 """All that a host's decisions in a build depend on, beside the values of the weights."""
 
 import copy
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -33,11 +32,10 @@ def noting_options(options: dict[str, Any]) -> Iterator[None]:
 
     def note(original: Function, opts: Any, name: str) -> Any:
         value = original(opts, name)
-        if threading.get_ident() == builder and name in opts.data_labels:
+        if name in opts.data_labels:
             options[name] = copy.deepcopy(value)
         return value
 
-    builder = threading.get_ident()
     with wrapped(type(shared.opts), "__getattr__", note):
         yield
 

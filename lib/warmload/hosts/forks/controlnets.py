@@ -1,7 +1,6 @@
 """A fork's new ControlNet takes over the tensors that were read for it, and so is spared a copy into fresh RAM."""
 
 import sys
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -21,7 +20,6 @@ from .layers import CustomLayer, Place, partition
 
 _FIRST_KEYS = ("zero_convs.0.0.weight", "control_model.zero_convs.0.0.weight", "controlnet_down_blocks.0.weight")
 _OF_CONTROL_LORAS = "lora_controlnet"  # The host keeps their state dict as it is.
-_ALIGNMENTS = {torch.float32: ALIGNMENT}  # MKL's sums depend on it, and a file does not keep it.
 
 
 def wrappers(private: Mapping[int, Tensor], *, copies_all: bool) -> Iterator[Wrapper]:
@@ -49,19 +47,17 @@ def _patcher() -> Any:
 
 def _build(private: Mapping[int, Tensor], copies_all: bool, original: Function, *args: Any, **kwargs: Any) -> Any:
     def load(load_state_dict: Function, module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == builder:
-            places = dict(partition(module))
-            weights = {key: place.tensor for key, place in places.items() if _gets(place, state_dict.get(key))}
-            stays_mapped = not copies_all and any(isinstance(place, CustomLayer) for place in places.values())
-            keys = [key for key in weights if stays_mapped or id(state_dict[key]) in private]
-            copied = _adopt(weights, {key: state_dict[key] for key in keys})
-            if not copied and len(weights) == len(places) == len(state_dict):
-                return _IncompatibleKeys([], [])  # torch would go through every name for each layer.
-            if copies_all and ARENA.is_in_use:  # On a CPU, Forge never frees one.
-                _move_to_arena(copied)
+        places = dict(partition(module))
+        weights = {key: place.tensor for key, place in places.items() if _gets(place, state_dict.get(key))}
+        stays_mapped = not copies_all and any(isinstance(place, CustomLayer) for place in places.values())
+        keys = [key for key in weights if stays_mapped or id(state_dict[key]) in private]
+        copied = _adopt(weights, {key: state_dict[key] for key in keys})
+        if not copied and len(weights) == len(places) == len(state_dict):
+            return _IncompatibleKeys([], [])  # torch would go through every name for each layer.
+        if copies_all and ARENA.is_in_use:  # On a CPU, Forge never frees one.
+            _move_to_arena(copied)
         return load_state_dict(module, state_dict, *args, **kwargs)  # It skips the copy of a weight onto itself.
 
-    builder = threading.get_ident()
     with wrapped(nn.Module, "load_state_dict", load) if settings.is_enabled() else nullcontext():
         return original(*args, **kwargs)
 
@@ -78,7 +74,8 @@ def _adopt(weights: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> dict
     left, taken = dict(weights), set[int]()
     for key, given in tensors.items():
         is_alone = given.data_ptr() not in taken and given.untyped_storage().nbytes() == given.nbytes
-        is_aligned = given.data_ptr() % _ALIGNMENTS.get(given.dtype, given.element_size()) == 0
+        # MKL's sums depend on the alignment, and a file does not keep it.
+        is_aligned = given.data_ptr() % (ALIGNMENT if given.dtype == torch.float32 else given.element_size()) == 0
         if is_alone and is_aligned and _are_alike(weights[key], given) and swap_storage(weights[key], given):
             taken.add(given.data_ptr())
             del left[key]

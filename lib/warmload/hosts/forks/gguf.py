@@ -19,7 +19,6 @@ from ...system.identity import FileIdentity
 from ..patches import Function, wrapped
 
 _READERS_MODULE = "backend.utils"
-_PATH = "one tensor.gguf"
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 _NAME = "tensor"
 _NUMPY_TYPES = {"F16": "float16", "F32": "float32", "F64": "float64", "I8": "int8", "I16": "int16", "I32": "int32"}
@@ -173,9 +172,5 @@ def _read(stored: GgufTensor, raw: Tensor) -> Tensor:
 
 def _run_reader(opened: object, **options: bool) -> Any:
     """The host's, which gets `opened` from the package."""
-
-    def open_file(original: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
-        return opened if path == _PATH else original(path, *args, **kwargs)  # Another thread may be reading too.
-
-    with wrapped(_package(), "GGUFReader", open_file):
-        return sys.modules[_READERS_MODULE].load_torch_file(_PATH, **options)
+    with wrapped(_package(), "GGUFReader", lambda *args, **kwargs: opened):
+        return sys.modules[_READERS_MODULE].load_torch_file("one tensor.gguf", **options)

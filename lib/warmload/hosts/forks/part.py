@@ -42,7 +42,7 @@ class Part:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.obstacle: str | None = None  # Why it cannot be reused. It follows "because".
-        self.unconverted_under: Conditions | None = None  # Those of the last build, if the host left its values alone.
+        self._unconverted_under: Conditions | None = None  # Those of the last build, if the host left its values alone.
         found = dict(partition(module))
         self._places = {key: place for key, place in found.items() if isinstance(place, Place)}
         self._custom = {prefix: layer for prefix, layer in found.items() if isinstance(layer, CustomLayer)}
@@ -113,10 +113,10 @@ class Part:
 
     def note_filled(self, design: Design | None) -> None:
         """Samples show whether the host converts the values. They are taken again only if it might now decide so."""
-        tensors, known = self._plain_tensors(), self.unconverted_under
+        tensors, known = self._plain_tensors(), self._unconverted_under
         self._filled_dtypes = {key: tensor.dtype for key, tensor in tensors.items()}
         self._samples = None if known and design and known.difference(design) is None else Samples(tensors)
-        self.unconverted_under = None
+        self._unconverted_under = None
 
     def settle(self, planned: PartWeights, conditions: Conditions) -> None:
         """Once the model is whole. Raises unless the part has just what a rehearsal says, or a plain cast of that."""
@@ -136,7 +136,7 @@ class Part:
             changed = samples.first_changed(tensors)
         if changed is not None:
             raise NotReusableError(f"the web UI converts {changed} while loading")
-        self.unconverted_under = conditions
+        self._unconverted_under = conditions
 
     # Reuse
 

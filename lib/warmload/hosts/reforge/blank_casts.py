@@ -2,7 +2,6 @@
 
 import ast
 import sys
-import threading
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -20,10 +19,9 @@ _LARGE_BYTES = 1 * MIB  # Smaller parameters, such as those of norms, may have v
 
 def skipping_blank_casts() -> AbstractContextManager[None]:
     """Around a build."""
-    builder = threading.get_ident()
 
     def cast(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == builder and len(args) == 1 and isinstance(args[0], torch.dtype) and not kwargs:
+        if len(args) == 1 and isinstance(args[0], torch.dtype) and not kwargs:
             for weight in module.parameters():
                 if weight.is_floating_point() and weight.numel() * weight.element_size() >= _LARGE_BYTES:
                     weight.data = torch.empty_like(weight, dtype=args[0])

@@ -33,7 +33,7 @@ from ...patches import Function, Patches
 from .. import settings
 from . import random_weights
 from .folders import folders_of, role_of
-from .requests import add_on_at, is_built_already
+from .requests import add_on_at
 from .safe_open import SafeOpen
 
 _LORAS = "lora/"  # How the web UI's names for their hashes begin.
@@ -121,7 +121,7 @@ class AddOnReaders:
     def _safe_open(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("filename", "framework", "device"), args, strict=False)) | kwargs
         add_on = self._add_on_at(given.get("filename"), SAFETENSORS)
-        if add_on is None or given.get("framework") not in _TORCH or is_built_already(add_on):
+        if add_on is None or given.get("framework") not in _TORCH or self._manager.host.has_built(add_on):
             return original(*args, **kwargs)
         with self._telling_problems(add_on), self._service.jobs.span(f"Read {add_on.title}", READ):
             header = self._reader.header(add_on)
@@ -139,12 +139,12 @@ class AddOnReaders:
         self._reader.keep_afterwards(add_on)
         if tensors is not None:
             self._manager.demand.note_handed_out(add_on, tensors.values())
-            if add_on.role == CONTROLNET:
-                self._note_private(tensors)
+            self._note_private(add_on, tensors)
         return tensors
 
-    def _note_private(self, tensors: dict[str, Tensor]) -> None:
-        self.of_controlnets.update({id(tensor): tensor for tensor in tensors.values()})
+    def _note_private(self, add_on: AddOn, tensors: dict[str, Tensor]) -> None:
+        if add_on.role == CONTROLNET:
+            self.of_controlnets.update({id(tensor): tensor for tensor in tensors.values()})
 
     def _torch_load(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         def read(place: Any) -> Any:
@@ -163,8 +163,8 @@ class AddOnReaders:
             if not is_just_tensors(result):
                 return read(map_location)
             return nested({name: tensor.to(map_location) for name, tensor in tensors_in(result).items()})
-        elif add_on.role == CONTROLNET and not kwargs.get("mmap") and is_just_tensors(result):
-            self._note_private(tensors_in(result))
+        elif not kwargs.get("mmap") and is_just_tensors(result):
+            self._note_private(add_on, tensors_in(result))
         return result
 
     @contextmanager
