@@ -1,4 +1,4 @@
-"""sd-webui-controlnet draws initial values for a new model only if its file does not replace them all."""
+"""A1111's LoRAs and ControlNets draw initial values only if the file does not replace them all."""
 
 import sys
 from types import SimpleNamespace
@@ -57,3 +57,33 @@ def test_what_a_file_lacks_is_as_without_us(in_job, stored, lacking):
 
 def test_so_is_a_model_that_is_filled_later(in_job):
     assert differences(in_job(state_dict=None)[0], build()[0]) == []
+
+
+class NetworkModuleLora:
+    def create_module(self, weight, has_bias):
+        module = nn.Linear(8, 4, has_bias) if weight.dim() == 2 else nn.Conv2d(8, 4, 1, bias=has_bias)
+        with torch.no_grad():
+            module.weight.copy_(weight)
+        return module.half().requires_grad_(False)
+
+
+def activate(p):
+    """The layer's weights, and the next random number."""
+    torch.manual_seed(1)
+    layer = NetworkModuleLora().create_module(torch.arange(32.0).view(p.shape), p.has_bias)
+    return layer.state_dict(), torch.rand(1).item()
+
+
+@pytest.mark.parametrize("shape", [(4, 8), (4, 8, 1, 1)], ids=["linear", "convolution"])
+@pytest.mark.parametrize("case", ["usual", "lacks a bias", "hires pass", "inference mode"])
+@pytest.mark.usefixtures("no_guesses")
+def test_a_loras_layer_is_as_without_us_and_usually_draws_nothing(tmp_path, monkeypatch, shape, case):
+    request = SimpleNamespace(shape=shape, has_bias=case == "lacks a bias", is_hr_pass=case == "hires pass")
+    expected, after_drawing = activate(request)
+    results = []
+    with studio("a1111", tmp_path) as ui, monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "network_lora", SimpleNamespace(NetworkModuleLora=NetworkModuleLora))
+        patch.setitem(sys.modules, "modules.extra_networks", host := type("Module", (), {"activate": activate}))
+        ui.job(torch.inference_mode(case == "inference mode")(lambda: results.append(host.activate(request))))
+    ((weights, following),) = results
+    assert (differences(weights, expected), following == after_drawing) == ([], case != "usual")

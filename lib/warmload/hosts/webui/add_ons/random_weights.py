@@ -1,12 +1,12 @@
-"""Sparing sd-webui-controlnet the random weights that it draws for a new model, and overwrites at once."""
+"""Sparing A1111's LoRAs and ControlNets the random weights that a new layer draws, and that the file then replaces."""
 
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...patches import Function, Wrapper, wrapped
@@ -18,39 +18,50 @@ class _LacksWeightsError(Exception):
 
 def wrappers() -> Iterator[Wrapper]:
     if (network := getattr(sys.modules.get("scripts.cldm"), "PlugableControlModel", None)) is not None:
-        yield network, "__init__", _construct
+        yield network, "__init__", _construct_controlnet
+    if hasattr(lora := getattr(sys.modules.get("network_lora"), "NetworkModuleLora", None), "create_module"):
+        yield sys.modules["modules.extra_networks"], "activate", partial(_activate_loras, lora)
 
 
-def _construct(original: Function, network: nn.Module, *args: Any, **kwargs: Any) -> None:
+@contextmanager
+def _left_blank() -> Iterator[set[nn.Module]]:
+    """Gives the layers that have drawn nothing."""
+
+    def skip(reset_parameters: Function, layer: nn.Module) -> None:
+        blank.add(layer)
+
+    blank = set[nn.Module]()
+    with wrapped(nn.Linear, "reset_parameters", skip), wrapped(nn.modules.conv._ConvNd, "reset_parameters", skip):
+        yield blank
+
+
+def _construct_controlnet(original: Function, network: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def load(load_state_dict: Function, module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        for path, layer in module.named_modules():
+            if all(key in state_dict for key, _ in layer.named_parameters(path, recurse=False)):
+                blank.discard(layer)
+        if blank:
+            raise _LacksWeightsError  # Before any memory is touched.
+        return load_state_dict(module, state_dict, *args, **kwargs)
+
     if (args[1] if args[1:] else kwargs.get("state_dict")) is not None:
-        with suppress(_LacksWeightsError):
-            _construct_blank(partial(original, network, *args, **kwargs))
-            return
+        with suppress(_LacksWeightsError), _left_blank() as blank, wrapped(nn.Module, "load_state_dict", load):
+            original(network, *args, **kwargs)
+            if not blank:
+                return
     original(network, *args, **kwargs)
 
 
-def _construct_blank(construct: Callable[[], None]) -> None:
-    def skip(reset_parameters: Function, layer: nn.Module) -> None:
-        if threading.get_ident() == builder:
-            blank.add(layer)
-        else:
-            reset_parameters(layer)
+def _activate_loras(lora: Any, original: Function, p: Any, *args: Any, **kwargs: Any) -> Any:
+    # A hires pass has seeded torch by now, so what is drawn here can reach its image. Inference mode counts no writes.
+    if getattr(p, "is_hr_pass", False) or torch.is_inference_mode_enabled():
+        return original(p, *args, **kwargs)
+    with wrapped(lora, "create_module", _create_lora_layer):
+        return original(p, *args, **kwargs)
 
-    def load(load_state_dict: Function, module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == builder:
-            for path, layer in module.named_modules():
-                if all(key in state_dict for key, _ in layer.named_parameters(path, recurse=False)):
-                    blank.discard(layer)
-            if blank:
-                raise _LacksWeightsError  # Before any memory is touched.
-        return load_state_dict(module, state_dict, *args, **kwargs)
 
-    builder, blank = threading.get_ident(), set[nn.Module]()
-    with (
-        wrapped(nn.Linear, "reset_parameters", skip),
-        wrapped(nn.modules.conv._ConvNd, "reset_parameters", skip),
-        wrapped(nn.Module, "load_state_dict", load),
-    ):
-        construct()
-    if blank:
-        raise _LacksWeightsError
+def _create_lora_layer(original: Function, *args: Any, **kwargs: Any) -> Any:
+    with _left_blank() as blank:
+        layer = original(*args, **kwargs)
+    is_written = all(weight._version for each in blank for weight in each.parameters())
+    return layer if is_written else original(*args, **kwargs)
