@@ -27,7 +27,8 @@ from warmload.system.identity import FileIdentity
 from warmload.system.page_cache import bytes_in_page_cache, drop_from_page_cache
 from web_ui import Selection, WebUi
 
-_COLD_BAR, _FAST_BAR = 1.25, 1.05
+FAST_BAR, FAST_CASES = 1.05, ("first use", "repeat")
+_COLD_BAR = 1.25
 _IDLE_BAR_SECONDS = 0.01
 _TIMELINE_ERROR_BAR = 0.05
 
@@ -59,6 +60,14 @@ def wait(host: WebUi, **request: Any) -> Wait:
     return Wait(host.get("/first-step") - began, pixels)
 
 
+def wait_with(host: WebUi, kind: str, path: Path, *, is_cold: bool) -> Wait:
+    drop_from_page_cache(path) if is_cold else PlainRead([path], 1, direct=False)()
+    if is_cold and bytes_in_page_cache(path):
+        sys.exit(f"{path.name} cannot be dropped from the page cache. Has a host used it before?")
+    bytearray(b"1") * (2 * path.stat().st_size)  # A virtual machine is slow to give out RAM that was idle.
+    return wait(host, **request_for(host, kind, path))
+
+
 def in_turns(
     stock: WebUi, warm: WebUi, kind: str, pairs: list[tuple[Path, Path]], *, is_cold: bool
 ) -> dict[WebUi, list[float]]:
@@ -66,11 +75,7 @@ def in_turns(
     for number, pair in enumerate(pairs):
         for host, path in list(zip((warm, stock), pair, strict=True))[:: -1 if number % 2 else 1]:
             warm.wait_until_quiet()
-            drop_from_page_cache(path) if is_cold else PlainRead([path], 1, direct=False)()
-            if is_cold and bytes_in_page_cache(path):
-                sys.exit(f"{path.name} cannot be dropped from the page cache. Has a host used it before?")
-            bytearray(b"1") * (2 * path.stat().st_size)  # A virtual machine is slow to give out RAM that was idle.
-            waits[host].append(wait(host, **request_for(host, kind, path)))
+            waits[host].append(wait_with(host, kind, path, is_cold=is_cold))
         if waits[stock][-1].pixels != waits[warm][-1].pixels:
             sys.exit(f"{pair[0].name} gave another image than in stock.")
     return {host: [each.seconds for each in own] for host, own in waits.items()}
@@ -101,9 +106,9 @@ def cold(stock: WebUi, warm: WebUi, kind: str, paths: list[Path], errors: list[f
 
 
 def fast(stock: WebUi, warm: WebUi, kind: str, paths: list[Path]) -> Iterator[Bar]:
-    for case in "first use", "repeat":
+    for case in FAST_CASES:
         waits = in_turns(stock, warm, kind, [(path, path) for path in paths], is_cold=False)
-        yield Bar(f"Cached {kind}, {case}", waits[warm], "stock", waits[stock], _FAST_BAR)
+        yield Bar(f"Cached {kind}, {case}", waits[warm], "stock", waits[stock], FAST_BAR)
 
 
 def added_to_idle_job(stock: WebUi, warm: WebUi, runs: int) -> float:

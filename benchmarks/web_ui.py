@@ -154,8 +154,8 @@ class WebUi:
 
     def wait_until_quiet(self) -> None:
         """The list does not show all of Warmload's background work, so the processor is watched too."""
-        deadline = time.monotonic() + _WAIT_SECONDS
-        while self.process.cpu_percent(0.5) > _QUIET_PERCENT or any(m["background"] for m in self.models().values()):
+        deadline, models = time.monotonic() + _WAIT_SECONDS, self.models if self.has_warmload() else dict
+        while self.process.cpu_percent(0.5) > _QUIET_PERCENT or any(m["background"] for m in models().values()):
             if time.monotonic() > deadline:
                 raise HostError("The web UI does not come to rest.")
 
