@@ -3,8 +3,10 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
+from support.waiting import wait_until
 from support.webui import WAYS_TO_SWITCH, RefusedError, WebUi
 
 
@@ -84,3 +86,20 @@ def test_a_job_that_names_a_bad_or_unlisted_file_fails(host, names, before, way,
     with pytest.raises(RefusedError, match=rf"(?<!b){re.escape(name)}"):
         host.draw(**WAYS_TO_SWITCH[way](host, names[0], name))
     assert host.draw() == before
+
+
+def test_a_file_that_has_left_the_list_is_refused_and_a_new_one_takes_no_short_name(host, names):
+    first, second = (Path(host.checkpoints()[name]["filename"]) for name in names[:2])
+    expected = host.select(second.stem) or host.draw()
+    (folder := second.with_name("passing")).mkdir()
+    try:
+        (folder / second.name).hardlink_to(first)
+        (new,) = wait_until(lambda: [name for name in host.checkpoints() if name.startswith(folder.name)])
+        assert host.draw(override_settings={"sd_model_checkpoint": second.stem}) == expected
+    finally:
+        (folder / second.name).unlink(missing_ok=True)
+        folder.rmdir()
+    wait_until(lambda: new not in host.checkpoints())
+    with pytest.raises(RefusedError, match=re.escape(second.name)):
+        host.select(new)
+    assert host.draw() == expected

@@ -1,7 +1,6 @@
-"""Reading ahead and following the folder, in the stand-in of each web UI."""
+"""Reading ahead, staging and converting, in the stand-in of each web UI."""
 
 import hashlib
-import shutil
 import time
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
@@ -11,13 +10,11 @@ import torch
 from fastapi.testclient import TestClient
 from support import forks
 from support import host as a1111
-from support.faults import hold_exclusively
 from support.files import noise, write, write_shards
 from support.waiting import wait_until
 
 from warmload import CheckpointError
 from warmload.loader import hashing
-from warmload.manager.catalog import arrivals, watch
 from warmload.manager.errors import RefusedError
 
 A, B, C, D = (f"{name}.safetensors" for name in "abcd")
@@ -131,19 +128,6 @@ def test_a_pinned_model_is_warm_and_hashed_after_reload_ui(kind, models):
         assert (host.last_load.source, host.hashes.files_read) == ("ram", [])
 
 
-def test_reload_ui_on_a_slow_folder_takes_nothing_off_the_hosts_list(kind, models, monkeypatch):
-    with start(kind, models) as host:
-        manager, scan_folder = host.adapter.host.manager, watch.scan_folder
-        manager.pin(B)
-        wait_until(lambda: len(manager.host._listing._followed) == 3)
-        host.unload_scripts()
-        monkeypatch.setattr(watch, "scan_folder", lambda *arguments: time.sleep(0.6) or scan_folder(*arguments))
-        host.run_scripts()
-        host.serve()
-        time.sleep(0.3)
-        assert (set(host.sd_models.checkpoints_list), manager.service.store.pinned) == ({A, B, C}, {models / B})
-
-
 def test_the_rest_of_a_hash_waits_for_the_hosts_own_reads(kind, models, monkeypatch):
     write(models / D, {"model_ema.all": noise(300_000)} | (a1111 if kind == "a1111" else forks).checkpoint(4))
     with start(kind, models) as host:
@@ -161,91 +145,6 @@ def test_the_rest_of_a_hash_waits_for_the_hosts_own_reads(kind, models, monkeypa
         monkeypatch.setattr(hashing, "read_at", read_at)
         host.shared.state.end()
         wait_until(lambda: host.sd_models.checkpoint_aliases[D].sha256)
-
-
-def test_the_hosts_list_follows_the_folder_between_jobs_and_keeps_its_entries(kind, models, monkeypatch):
-    monkeypatch.setattr(arrivals, "SETTLE_SECONDS", 0.1)
-    with start(kind, models) as host:
-        listed, catalog = host.sd_models.checkpoints_list, host.adapter.host.manager.catalog
-        before = dict(listed)
-        catalog.wait_until_known(60)
-        wait_until(lambda: len(host.adapter.host._listing._followed) == 3)
-        host.shared.state.begin()
-        shutil.copy(models / B, models / "aa.safetensors")
-        (models / D).write_bytes((models / B).read_bytes()[:-9])
-        (models / A).unlink()
-        (models / C).unlink()
-        wait_until(
-            lambda: list(catalog.models) == ["aa.safetensors", B, D] and not catalog.find("aa.safetensors").problem
-        )
-        time.sleep(0.2)
-        assert listed == before
-        host.shared.state.end()
-        wait_until(lambda: list(listed) == [A, "aa.safetensors", B])  # A is in use, and D is not whole.
-        assert (listed[B], C in host.sd_models.checkpoint_aliases) == (before[B], False)
-
-        host.select("aa.safetensors")
-        host.draw()
-        shutil.copy(models / "aa.safetensors", models / B)
-        wait_until(lambda: A not in listed and listed.get(B) not in (None, before[B]))
-
-
-@pytest.mark.parametrize("change", ["replaced", "deleted"])
-def test_an_entry_that_is_chosen_just_before_it_would_leave_the_hosts_list_stays(kind, models, monkeypatch, change):
-    monkeypatch.setattr(arrivals, "SETTLE_SECONDS", 0)
-    with start(kind, models) as host:
-        listing, entry, answers = host.adapter.host._listing, host.sd_models.checkpoints_list[B], []
-        wait_until(lambda: len(listing._followed) == 3)
-        exchange = listing._exchange
-
-        def choose_and_exchange(*entries):
-            host.shared.opts.data["sd_model_checkpoint"] = B
-            answers.append(exchange(*entries))
-            return answers[-1]
-
-        monkeypatch.setattr(listing, "_exchange", choose_and_exchange)
-        shutil.copy(models / C, models / "copy.part").replace(models / B) if change == "replaced" else (
-            models / B
-        ).unlink()
-        wait_until(lambda: answers)
-        assert host.sd_models.checkpoint_aliases[B] is entry
-
-
-def test_a_title_from_before_its_file_was_replaced_still_chooses_that_file(kind, models, monkeypatch):
-    monkeypatch.setattr(arrivals, "SETTLE_SECONDS", 0)
-    with start(kind, models) as host:
-        listed = host.sd_models.checkpoints_list
-        wait_until(lambda: len(host.adapter.host._listing._followed) == 3)
-        host.select(B)
-        host.draw()
-        entry, expected = listed[B], host.select(C) or host.draw()
-        host.select(A)
-        host.draw()
-        shutil.copy(models / C, models / "copy.part").replace(models / B)
-        wait_until(lambda: listed.get(B) not in (None, entry))
-        assert entry.title != B
-        assert (host.select(entry.title) or host.draw()) == expected
-
-
-@pytest.mark.parametrize("header_is_read", [False, True])
-def test_a_file_that_cannot_be_opened_keeps_no_other_off_the_hosts_list(kind, models, monkeypatch, header_is_read):
-    monkeypatch.setattr(arrivals, "SETTLE_SECONDS", 0.1)
-    monkeypatch.setattr(arrivals, "_STALL_SECONDS", 0)
-    monkeypatch.setattr("warmload.manager.catalog.catalog._RETRY_SECONDS", 0.5)
-    held = hold_exclusively(monkeypatch, *([] if header_is_read else [models / D]))
-    with start(kind, models) as host:
-        listed, catalog = host.sd_models.checkpoints_list, host.adapter.host.manager.catalog
-        wait_until(lambda: len(host.adapter.host._listing._followed) == 3)
-        host.shared.state.begin()
-        for name in (D, "e.safetensors"):
-            shutil.copy(models / B, models / "copy.part").rename(models / name)
-        wait_until(lambda: (model := catalog.find(D)) and not model.is_arriving)
-        held.add(models / D)
-        host.shared.state.end()
-        wait_until(lambda: "e.safetensors" in listed)
-        assert D not in listed
-        held.clear()
-        wait_until(lambda: D in listed)
 
 
 @pytest.mark.parametrize("name", [D, "old.ckpt"])

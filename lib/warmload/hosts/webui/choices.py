@@ -19,7 +19,7 @@ from .seams import PRESENT, Seams
 SEAMS: Seams = {
     "modules.errors": {"display": "e, task"},
     "modules.scripts": {"ScriptRunner.before_process": "self, p", "ScriptRunner.run": "self, p"},
-    "modules.sd_models": {"get_closet_checkpoint_match": PRESENT},
+    "modules.sd_models": {"get_closet_checkpoint_match": PRESENT, "select_checkpoint": PRESENT},
 }
 _PART_OPTIONS = ("sd_vae", "sd_text_encoder", "forge_additional_modules")
 _FILE_NAME = re.compile(r"(.+\.(?:safetensors|ckpt|gguf))(?:\s*\[[^]]+])?", re.IGNORECASE)
@@ -43,6 +43,7 @@ class Choices:
     def wrappers(self) -> Iterator[Wrapper]:
         yield errors, "display", CLIENT.display
         yield sd_models, "get_closet_checkpoint_match", _closest_match
+        yield sd_models, "select_checkpoint", _select_checkpoint
 
     def app_started(self, demo: Any, app: FastAPI) -> None:
         clients.wrap_routes(app, self.set_options)
@@ -85,6 +86,10 @@ def not_listed(name: str) -> CheckpointError:
     return CheckpointError(
         f"{quoted(name)} is not in the web UI's list. Check the name and its folder, and refresh the list."
     )
+
+
+def _select_checkpoint(original: Function) -> Any:
+    return (settings.is_enabled() and settings.selection()) or original()
 
 
 def _closest_match(original: Function, search_string: Any) -> Any:

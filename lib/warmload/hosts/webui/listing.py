@@ -48,6 +48,20 @@ def entry_at(path: Path) -> Any:
     return entries.get(path) or next((info for own, info in entries.items() if usual_path(own) == path), None)
 
 
+@contextmanager
+def sparing_aliases(info: Any) -> Iterator[None]:
+    """An entry that is registered takes all its aliases, also a short name that has so far chosen another file."""
+    aliases = sd_models.checkpoint_aliases
+    owners = {alias: aliases[alias] for alias in info.ids if alias in aliases}
+    taken = {alias: owner for alias, owner in owners.items() if owner.filename != info.filename}
+    yield
+    aliases.update({alias: owner for alias, owner in taken.items() if _is_listed(owner)})
+
+
+def _is_listed(info: Any) -> bool:
+    return info in sd_models.checkpoints_list.values()
+
+
 def _own_path(info: Any) -> Path:
     return Path(info.filename).absolute()
 
@@ -97,8 +111,7 @@ class Listing:
                 return False
             if new is not None:
                 _register(new)
-            if old is not None:
-                _unregister(old, new)
+            _unregister((old or new).filename, new)
         return True
 
 
@@ -135,7 +148,8 @@ def _register(info: Any) -> None:
     """The host appends, so the entries that belong after it are moved there."""
     entries = sd_models.checkpoints_list
     others = list(entries.items())
-    info.register()
+    with sparing_aliases(info):
+        info.register()
     first_later = next((index for index, (_, other) in enumerate(others) if _order(other) > _order(info)), len(others))
     for title, other in others[first_later:]:
         if entries.get(title) is other:
@@ -146,15 +160,20 @@ def _order(info: Any) -> tuple[str, str]:
     return os.path.split(str(info.name).casefold())
 
 
-def _unregister(info: Any, successor: Any) -> None:
-    """A page or a client may still choose it by a title with the old hash, for which the host would take any model."""
-    for table in (sd_models.checkpoints_list, sd_models.checkpoint_aliases):
-        for key, entry in list(table.items()):
-            if entry.filename == info.filename and entry is not successor:
-                if successor is not None and table is sd_models.checkpoint_aliases and key.endswith("]"):
-                    table[key] = successor
-                else:
-                    table.pop(key, None)
-    for other in list(sd_models.checkpoints_list.values()):  # Two files may share an alias, such as a hash.
-        for alias in other.ids:
-            sd_models.checkpoint_aliases.setdefault(alias, other)
+def _unregister(filename: str, successor: Any) -> None:
+    """Its titles stay aliases, since an open page may still choose one, and the host would then take any model."""
+    entries, aliases = sd_models.checkpoints_list, sd_models.checkpoint_aliases
+
+    def keys_in(table: dict[str, Any]) -> set[str]:
+        return {key for key, entry in list(table.items()) if entry.filename == filename and entry is not successor}
+
+    for title in keys_in(entries):
+        del entries[title]
+    for alias in keys_in(aliases):
+        heir = next((other for other in list(entries.values()) if alias in other.ids), None)
+        if successor is not None and alias.endswith("]"):
+            aliases[alias] = successor
+        elif heir is not None:  # Two files may share an alias, such as a hash.
+            aliases[alias] = heir
+        elif successor is not None:  # The hash of the earlier file.
+            del aliases[alias]

@@ -1,5 +1,6 @@
 """The host's options: our section of the Settings tab, and the selected checkpoint."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from ...store.budget import AUTOMATIC
 
 ENABLED = "warmload_enabled"
 READ_AHEAD = "warmload_read_ahead"
+
+_HASH_IN_TITLE = re.compile(r" \[[0-9a-f]{8,10}]$")
 
 
 def register(on_change: Callable[[], None]) -> None:
@@ -75,7 +78,9 @@ def change(new: Mapping[str, str]) -> None:
 
 
 def selection() -> Any:
-    return sd_models.checkpoint_aliases.get(shared.opts.data.get(SELECTION))
+    """The hash in the stored title may be that of an earlier file of its name."""
+    aliases, title = sd_models.checkpoint_aliases, shared.opts.data.get(SELECTION)
+    return aliases.get(title) or aliases.get(_HASH_IN_TITLE.sub("", str(title)))
 
 
 def reselect(previous: Any, instead_of: Any) -> None:

@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,22 +18,25 @@ class CheckpointInfo:
 
     def __init__(self, filename):
         self.filename = str(filename)
-        self.name = self.title = self.short_title = os.path.basename(filename)
-        self.model_name = self.name_for_extra = self.name
+        folder = sys.modules["modules.sd_models"].model_path
+        name = os.path.relpath(filename, folder) if Path(filename).is_relative_to(folder) else Path(filename).name
+        self.name = self.title = self.short_title = self.model_name = self.name_for_extra = name
         self.is_safetensors = self.name.endswith(".safetensors")
-        self.ids = [self.name]
+        self.ids = [self.name, Path(filename).stem]
         with suppress(FileNotFoundError):  # The hosts take their old, short hash here.
             Path(filename).open("rb").close()
 
     def register(self):
-        checkpoint_aliases[self.name] = checkpoints_list[self.name] = self
+        checkpoints_list[self.name] = self
+        checkpoint_aliases.update(dict.fromkeys(self.ids, self))
 
     def calculate_shorthash(self):
         self.sha256 = hashes.sha256(self.filename, f"checkpoint/{self.name}")
-        if self.sha256:
+        if self.sha256 and self.shorthash != self.sha256[:10]:
             self.shorthash = self.sha256[:10]
             self.title = self.short_title = f"{self.name} [{self.shorthash}]"
-            checkpoint_aliases[self.title] = self
+            self.ids += [self.title, self.shorthash]
+            checkpoint_aliases.update(dict.fromkeys(self.ids, self))
         return self.sha256 and self.shorthash
 
 
@@ -47,4 +51,4 @@ class SkipWritingToConfig:
 
 
 def select_checkpoint():
-    return checkpoint_aliases[shared.opts.sd_model_checkpoint]
+    return checkpoint_aliases.get(shared.opts.sd_model_checkpoint) or next(iter(checkpoints_list.values()))
