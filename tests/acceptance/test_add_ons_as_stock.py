@@ -16,15 +16,27 @@ def with_loras(host):
     return {"prompt": f"a lighthouse {tags}"} if names[1:] else pytest.skip("the hosts have fewer than two LoRAs")
 
 
-def with_controlnet(host):
+def gradient():
+    Image.linear_gradient("L").convert("RGB").save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def controlnets(host, *, truncated=False):
     try:
         names = [name for name in host.get("/controlnet/model_list")["model_list"] if name != "None"]
     except httpx.HTTPStatusError:
         names = []
-    Image.linear_gradient("L").convert("RGB").save(hint := io.BytesIO(), "PNG")
-    unit = {"enabled": True, "image": base64.b64encode(hint.getvalue()).decode(), "save_detected_map": False}
-    unit["model"] = min(names or pytest.skip("the hosts have no ControlNet"))
-    return {"alwayson_scripts": {"controlnet": {"args": [unit]}}}
+    chosen = sorted(name for name in names if name.startswith("truncated-") == truncated)
+    return chosen or pytest.skip("the hosts have no such ControlNet")
+
+
+def with_units(*names):
+    units = [{"enabled": True, "image": gradient(), "save_detected_map": False, "model": name} for name in names]
+    return {"alwayson_scripts": {"controlnet": {"args": units}}}
+
+
+def with_controlnet(host):
+    return with_units(controlnets(host)[0])
 
 
 def with_upscaler(host):
@@ -65,3 +77,20 @@ def test_a_broken_lora_is_named_and_leaves_no_trace(warm):
         assert name in picture.infotext.partition("Add-on errors")[2]
         assert picture.pixels == (plain if "any LoRA" in problem else warm.draw(good)).pixels
     assert warm.draw() == plain
+
+
+def test_a_broken_controlnet_is_named_with_the_units_that_it_takes_along(warm):
+    good, broken = controlnets(warm)[0], controlnets(warm, truncated=True)[0]
+    picture = warm.draw(**with_units(good, broken, good))
+    (problem,) = last_job(warm)["problems"]
+    assert broken.partition(" [")[0] in problem
+    assert picture.pixels == warm.draw(**{} if "any ControlNet" in problem else with_units(good)).pixels
+
+
+def test_img2img_with_a_newly_built_controlnet_equals_stocks(stock, warm, checkpoints):
+    """Its encoder draws from torch's generator as the previous job, and then the build, have left it."""
+    request = with_units(controlnets(stock)[-1]) | {"init_images": [gradient()], "steps": 2}
+    for host in stock, warm:
+        host.select(checkpoints[0])
+        host.draw()
+    assert warm.draw(**request) == stock.draw(**request)

@@ -162,6 +162,21 @@ def test_a_lora_is_read_early_for_a_switch_where_that_makes_the_web_ui_drop_it(k
         assert (bool(held), path.name in reads) == (True, is_read)
 
 
+def test_a_controlnet_that_another_has_displaced_is_read_early_again(ui, reads):
+    depth, pose = ui.add_controlnet("depth"), ui.add_controlnet("pose")
+
+    def is_read_early():
+        reads.clear()
+        ui.job(ui.rest, script_args=[{"model": "depth"}])
+        return depth.name in reads
+
+    assert is_read_early()  # The web UI never opens it, so it must have it.
+    ui.service.store.evict(depth)
+    assert not is_read_early()
+    ui.read(pose)
+    assert is_read_early()
+
+
 def test_what_an_interrupted_job_never_came_to_is_read_ahead_again(ui):
     path, hires = ui.add("hires", lora(1)), {"enable_hr": True, "hr_prompt": "<lora:hires:1>"}
     ui.job(while_sampling=lambda: setattr(ui.host.shared.state, "interrupted", True), **hires)
@@ -206,6 +221,11 @@ def cut(content):
     return content[:-1000]
 
 
+def go_on_without(filename):
+    with pytest.raises(CheckpointError):
+        safetensors.torch.load_file(filename)
+
+
 def holed(content):
     return content[:400_001] + bytes(100_000) + content[500_001:]
 
@@ -216,16 +236,39 @@ def test_a_broken_lora_is_named_in_the_result_and_left_as_it_is(kind, without, d
     with studio(kind, tmp_path) as ui:
         path = ui.add("style", lora(1))
         path.write_bytes(content := damage(path.read_bytes()))
-
-        def go_on_without():
-            with pytest.raises(CheckpointError):
-                safetensors.torch.load_file(str(path))
-
-        request = ui.job(go_on_without, prompt="<lora:style:1>")
+        request = ui.job(lambda: go_on_without(str(path)), prompt="<lora:style:1>")
         (told,) = ui.last_job["problems"]
         assert all(words in told for words in ("style.safetensors", cause, f"went on without {without}."))
         assert (list(request.comments), request.extra_generation_params["Add-on errors"]) == ([told], told)
         assert (path.read_bytes(), "style.safetensors" in ui.warm) == (content, False)
+
+
+@pytest.mark.parametrize(("kind", "without"), [("a1111", "any ControlNet"), ("forge", "it and the units after it")])
+def test_a_broken_controlnet_is_named_with_what_it_takes_along(kind, without, tmp_path, slow):
+    with studio(kind, tmp_path) as ui:
+        path = ui.add_controlnet("depth")
+        path.write_bytes(cut(path.read_bytes()))
+        ui.read(path, go_on_without)
+        (told,) = ui.last_job["problems"]
+        assert told.endswith(f"went on without {without}.")
+
+
+@pytest.mark.parametrize(("damage", "cause"), [(bytes, "no module type fits"), (cut, "truncated")])
+def test_a_lora_that_the_web_ui_gives_up_on_is_named_once(ui, damage, cause):
+    path = ui.add("style", lora(1))
+    path.write_bytes(damage(path.read_bytes()))
+
+    def load_network():
+        try:
+            safetensors.torch.load_file(str(path))
+            raise AssertionError("no module type fits")
+        except Exception as error:
+            ui.host.errors.display(error, f"loading network {path}")
+
+    request = ui.job(load_network)
+    (told,) = ui.last_job["problems"]
+    assert all(words in told for words in ("style.safetensors", cause))
+    assert list(request.comments) == [told]
 
 
 def test_a_hole_is_found_in_a_file_that_the_web_ui_would_map(ui, monkeypatch):

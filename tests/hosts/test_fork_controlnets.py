@@ -25,7 +25,6 @@ def halved(tensors):
 def ui(tmp_path, monkeypatch, no_guesses):
     on_slow_drive(monkeypatch)
     with studio("neo", tmp_path, prepare=lambda host: host.module(MODULE)) as made:
-        (tmp_path / "ControlNet").mkdir()
         made.host.shared.cmd_opts.controlnet_dir = str(tmp_path / "ControlNet")
         made.controlnets = made.host.module(MODULE)
         yield made

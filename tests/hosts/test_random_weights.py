@@ -9,6 +9,12 @@ from support.add_ons import studio
 from support.files import differences
 from torch import nn
 
+UNSEEDED = {  # Requests whose VAE may encode an image before torch is seeded again.
+    "img2img, before its images are encoded": {"init_images": []},
+    "a hires pass or a refiner": {"rng": SimpleNamespace(is_first=False)},
+    "upscaling a finished image": {"rng": SimpleNamespace(is_first=True), "firstpass_image": "image"},
+}
+
 
 class PlugableControlModel(nn.Module):
     def __init__(self, config, state_dict=None):
@@ -28,9 +34,9 @@ def build(*arguments, **options):
 
 @pytest.fixture
 def in_job(tmp_path, monkeypatch, no_guesses):
-    def run(*arguments, **options):
+    def run(*arguments, request=None, **options):
         results = []
-        ui.job(lambda: results.append(build(*arguments, **options)))
+        ui.job(lambda: results.append(build(*arguments, **options)), **request or {})
         return results[0]
 
     monkeypatch.setitem(sys.modules, "scripts.cldm", SimpleNamespace(PlugableControlModel=PlugableControlModel))
@@ -55,7 +61,12 @@ def test_what_a_file_lacks_is_as_without_us(in_job, stored, lacking):
     assert differences(in_job(stored)[0], build(stored)[0]) == []
 
 
-def test_so_is_a_model_that_is_filled_later(in_job):
+@pytest.mark.parametrize("case", UNSEEDED)
+def test_a_controlnet_draws_where_the_image_could_depend_on_it(in_job, stored, case):
+    assert in_job(stored, request=UNSEEDED[case])[1]
+
+
+def test_a_model_that_is_filled_later_is_as_without_us(in_job):
     assert differences(in_job(state_dict=None)[0], build()[0]) == []
 
 
@@ -75,10 +86,11 @@ def activate(p):
 
 
 @pytest.mark.parametrize("shape", [(4, 8), (4, 8, 1, 1)], ids=["linear", "convolution"])
-@pytest.mark.parametrize("case", ["usual", "lacks a bias", "hires pass", "inference mode"])
+@pytest.mark.parametrize("case", ["usual", "lacks a bias", "inference mode", *UNSEEDED])
 @pytest.mark.usefixtures("no_guesses")
 def test_a_loras_layer_is_as_without_us_and_usually_draws_nothing(tmp_path, monkeypatch, shape, case):
-    request = SimpleNamespace(shape=shape, has_bias=case == "lacks a bias", is_hr_pass=case == "hires pass")
+    fields = UNSEEDED.get(case, {"rng": SimpleNamespace(is_first=True), "init_images": []})
+    request = SimpleNamespace(shape=shape, has_bias=case == "lacks a bias", **fields)
     expected, after_drawing = activate(request)
     results = []
     with studio("a1111", tmp_path) as ui, monkeypatch.context() as patch:

@@ -41,6 +41,11 @@ class Studio:
         self.list(path)
         return path
 
+    def add_controlnet(self, name):
+        path = write(self.root / "ControlNet" / f"{name}.safetensors", {"input_hint_block.0.weight": noise(500, 500)})
+        sys.modules["scripts.global_state"].cn_models[name] = str(path)
+        return path
+
     def list(self, path):
         entry, networks = SimpleNamespace(filename=str(path), hash=""), sys.modules["networks"]
         networks.available_networks[path.stem] = networks.available_network_aliases[path.stem] = entry
@@ -75,7 +80,7 @@ class Studio:
 @contextmanager
 def studio(kind, root: Path, **setup):
     """Starting it again on the same `root` is a restart, in A1111."""
-    for name in "checkpoints", "Lora", "ESRGAN", "data":
+    for name in "checkpoints", "Lora", "ControlNet", "ESRGAN", "data":
         (root / name).mkdir(exist_ok=True)
     for seed, name in enumerate("ab", 1):
         if not (path := root / "checkpoints" / f"{name}.safetensors").exists():
@@ -90,6 +95,8 @@ def studio(kind, root: Path, **setup):
             patch.setitem(sys.modules, "networks", SimpleNamespace())
         vars(sys.modules["networks"]).update(available_networks={}, available_network_aliases={})
         vars(host.shared.cmd_opts).update(lora_dir=str(root / "Lora"), esrgan_models_path=str(root / "ESRGAN"))
+        vars(host.shared.cmd_opts).update(controlnet_dir=str(root / "ControlNet"))
+        patch.setitem(sys.modules, "scripts.global_state", SimpleNamespace(cn_models={}))
         made = Studio(host, root)
         any_host.switch(host, "a.safetensors")
         yield made

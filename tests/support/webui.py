@@ -105,7 +105,7 @@ class WebUi:
 
     def draw(self, prompt="a lighthouse", **request):
         defaults = {"prompt": prompt, "seed": 1, "steps": 1, "width": 64, "height": 64, "sampler_name": "Euler"}
-        answer = self.post("/sdapi/v1/txt2img", defaults | request)
+        answer = self.post(f"/sdapi/v1/{'img2img' if 'init_images' in request else 'txt2img'}", defaults | request)
         pixels = hashlib.sha256()
         for image in answer["images"]:  # Forge hides the infotext, with the time of day, in a saved grid's alpha.
             pixels.update(Image.open(io.BytesIO(base64.b64decode(image))).convert("RGB").tobytes())

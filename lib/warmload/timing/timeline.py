@@ -62,7 +62,9 @@ class JobReport:
 
     @property
     def is_notable(self) -> bool:
-        return bool(self.files or self.problems) or self.seconds_of(*WAITS_FOR_WEIGHTS) >= _NOTABLE_SECONDS
+        """A web UI opens its upscaler again for each image, which takes no time from RAM."""
+        has_read = any(file.source != "ram" or file.role == CHECKPOINT for file in self.files)
+        return has_read or bool(self.problems) or self.seconds_of(*WAITS_FOR_WEIGHTS) >= _NOTABLE_SECONDS
 
     def summary(self) -> str:
         longest = max((*self.phases, *self.later_waits), key=lambda phase: phase.seconds)

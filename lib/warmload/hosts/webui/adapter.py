@@ -62,8 +62,7 @@ class Adapter:
         self.patches = Patches()
         self.transaction: SwitchTransaction[Any] = SwitchTransaction(self.host.manager, self.hashes, self.read_settings)
         self.jobs = jobs.Jobs(spec, self.host.manager, self.host.foresight)
-        self.add_ons = AddOnReaders(self.host.manager, lambda: self.transaction.current is not None)
-        self.add_ons.on_problem = self.jobs.note_problem
+        self.add_ons = AddOnReaders(self.host.manager, self.jobs, lambda: self.transaction.current is not None)
         self._job_steps = JobSteps(spec, self.service)
         self._job_patches = Patches()  # Around the others, since they wrap some of the same functions.
         self.loader: Loader = pkgutil.resolve_name(f"{_HOSTS_PACKAGE}.{spec.loader}")(self)

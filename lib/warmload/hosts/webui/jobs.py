@@ -8,26 +8,31 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from modules import scripts, shared
+from modules import errors, scripts, shared
 
+from ...common.errors import first_line
 from ...formats.loras import is_for_another_family
 from ...manager.manager import Manager
-from ...manager.roles import LORA, VAE, AddOn
+from ...manager.roles import CONTROLNET, LORA, VAE, AddOn
 from ...timing.job_verdicts import verdicts_on_job
 from ...timing.timeline import JobReport, Timeline
 from ..patches import Function, Wrapper
 from ..specs import HostSpec
 from . import settings
-from .add_ons.requests import along_axis, named_in
+from .add_ons.requests import add_on_at, along_axis, named_in
 from .foresight import Foresight
 from .seams import Seams
 
 SEAMS: Seams = {
+    "modules.errors": {"display": "e, task"},
     "modules.sd_samplers_common": {"Sampler.launch_sampling": "self, ..."},
     "modules.shared_state": {"State.begin": "self, ...", "State.end": "self, ..."},
     "modules.scripts": {"ScriptRunner.before_process": "self, p"},
 }
 _IN_INFOTEXT = "Add-on errors"
+_LEFT_OUT_BY_A1111 = {CONTROLNET: "any ControlNet"}
+_LEFT_OUT_BY_FORKS = {LORA: "any LoRA", CONTROLNET: "it and the units after it"}
+_LOADING_A_LORA = "loading network "  # How the host's report begins. The file follows.
 
 
 class Jobs:
@@ -47,6 +52,7 @@ class Jobs:
         self._checkpoint: str | None = None
         self._lora_tags: list[int] = []
         self._judged: set[AddOn] = set()  # Against the checkpoint that they were first used with.
+        self._broken: dict[AddOn, str] = {}  # With the cause.
         self._previous: tuple[JobReport, list[int], object] | None = None  # With its LoRAs and the latest load.
 
     def wrappers(self) -> Iterator[Wrapper]:
@@ -56,6 +62,12 @@ class Jobs:
         yield state, "end", self._end
         yield importlib.import_module("modules.sd_samplers_common").Sampler, "launch_sampling", self._sample
         yield scripts.ScriptRunner, "before_process", self._before_process
+        yield errors, "display", self._display
+
+    @property
+    def request(self) -> Any:
+        """The one that is being drawn, if any."""
+        return self._generating[-1] if self._generating else None
 
     @contextmanager
     def generating(self, request: Any) -> Iterator[None]:
@@ -76,14 +88,14 @@ class Jobs:
                 self._finish(has_failed=has_failed)
 
     def note_problem(self, add_on: AddOn, cause: str) -> None:
-        """The web UI prints the error and goes on, except for a VAE. The forks then drop every LoRA of the job."""
+        """The web UI prints the error and goes on, except for a VAE."""
         if add_on.role == VAE:
             return
-        drops_all = add_on.role == LORA and self._spec.patcher is not None
-        text = f"{cause} The web UI went on without {'any LoRA' if drops_all else 'it'}."
+        left_out = _LEFT_OUT_BY_A1111 if self._spec.patcher is None else _LEFT_OUT_BY_FORKS
+        cause = self._broken.setdefault(add_on, cause)  # A later error follows from the first.
+        text = f"{cause} The web UI went on without {left_out.get(add_on.role, 'it')}."
         self._log.note_problem(text)
-        if self._generating:
-            request = self._generating[-1]
+        if (request := self.request) is not None:
             request.comment(text)
             earlier = request.extra_generation_params.get(_IN_INFOTEXT, "")  # An API client gets no comments.
             request.extra_generation_params[_IN_INFOTEXT] = earlier if text in earlier else f"{earlier} {text}".strip()
@@ -105,6 +117,13 @@ class Jobs:
         result = original(runner, p)
         self._expect(p)  # The scripts may have changed its prompts.
         return result
+
+    def _display(self, original: Function, e: Exception, task: str, **kwargs: Any) -> Any:
+        """A LoRA may be whole, and still be one that the web UI cannot use."""
+        if task.startswith(_LOADING_A_LORA) and self._log.thread == threading.get_ident() and self._generating:
+            lora = add_on_at(LORA, task.removeprefix(_LOADING_A_LORA))
+            self.note_problem(lora, f"{lora.path.name} could not be used ({first_line(e) or type(e).__name__}).")
+        return original(e, task, **kwargs)
 
     def _sample(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if (timeline := self._log.running) is not None:
@@ -150,7 +169,7 @@ class Jobs:
             if (own := self._manager.usage.of(add_on).family) and is_for_another_family(own, family):
                 text = f"{add_on.path.name} is a LoRA for {own}, and the checkpoint is {family}."
                 self._log.note_problem(text)
-                for request in self._generating[-1:]:
+                if (request := self.request) is not None:
                     request.comment(text)
 
     def _publish(self, timeline: Timeline) -> JobReport:
@@ -179,4 +198,5 @@ class Jobs:
         is_whole = timeline is not None and timeline.has_sampled and not (has_failed or was_stopped)
         self._manager.demand.end_job(self._checkpoint if is_whole else None)
         self._judged.clear()
+        self._broken.clear()
         self._was_begun, self._checkpoint, self._first_prompt, self._lora_tags = False, None, None, []

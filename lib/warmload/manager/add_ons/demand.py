@@ -98,7 +98,9 @@ class Demand:
         before = self._passed_over
         if checkpoint is not None:
             self._usage.note_job(checkpoint, {*named, *opened})
-            lasting = {add_on for add_on in before if add_on.role != LORA}  # An unused LoRA is soon dropped.
+            # The web UI soon drops an unused LoRA, and any other add-on for the next one of its role.
+            dropped_roles = {LORA, *(add_on.role for add_on in opened)}
+            lasting = {add_on for add_on in before if add_on.role not in dropped_roles}
             self._passed_over = lasting | (named.keys() - opened)
         if opened or self._passed_over != before:
             self.on_change()

@@ -1,7 +1,7 @@
 """Sparing A1111's LoRAs and ControlNets the random weights that a new layer draws, and that the file then replaces."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -16,11 +16,20 @@ class _LacksWeightsError(Exception):
     """Some layers would keep their initial values."""
 
 
-def wrappers() -> Iterator[Wrapper]:
+def wrappers(current_request: Callable[[], Any]) -> Iterator[Wrapper]:
     if (network := getattr(sys.modules.get("scripts.cldm"), "PlugableControlModel", None)) is not None:
-        yield network, "__init__", _construct_controlnet
+        yield network, "__init__", partial(_construct_controlnet, current_request)
     if hasattr(lora := getattr(sys.modules.get("network_lora"), "NetworkModuleLora", None), "create_module"):
         yield sys.modules["modules.extra_networks"], "activate", partial(_activate_loras, lora)
+
+
+def _seeds_before_drawing(p: Any) -> bool:
+    """The VAE's encoder draws from torch's generator too, so numbers that are left undrawn can change an image."""
+    if p is None or getattr(p, "firstpass_image", None) is not None:
+        return False
+    if (rng := getattr(p, "rng", None)) is None:  # img2img encodes its images before it has one.
+        return not hasattr(p, "init_images")
+    return bool(getattr(rng, "is_first", False))
 
 
 @contextmanager
@@ -35,7 +44,9 @@ def _left_blank() -> Iterator[set[nn.Module]]:
         yield blank
 
 
-def _construct_controlnet(original: Function, network: nn.Module, *args: Any, **kwargs: Any) -> None:
+def _construct_controlnet(
+    current_request: Callable[[], Any], original: Function, network: nn.Module, *args: Any, **kwargs: Any
+) -> None:
     def load(load_state_dict: Function, module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         for path, layer in module.named_modules():
             if all(key in state_dict for key, _ in layer.named_parameters(path, recurse=False)):
@@ -44,7 +55,8 @@ def _construct_controlnet(original: Function, network: nn.Module, *args: Any, **
             raise _LacksWeightsError  # Before any memory is touched.
         return load_state_dict(module, state_dict, *args, **kwargs)
 
-    if (args[1] if args[1:] else kwargs.get("state_dict")) is not None:
+    has_weights = (args[1] if args[1:] else kwargs.get("state_dict")) is not None
+    if has_weights and _seeds_before_drawing(current_request()):
         with suppress(_LacksWeightsError), _left_blank() as blank, wrapped(nn.Module, "load_state_dict", load):
             original(network, *args, **kwargs)
             if not blank:
@@ -53,8 +65,7 @@ def _construct_controlnet(original: Function, network: nn.Module, *args: Any, **
 
 
 def _activate_loras(lora: Any, original: Function, p: Any, *args: Any, **kwargs: Any) -> Any:
-    # A hires pass has seeded torch by now, so what is drawn here can reach its image. Inference mode counts no writes.
-    if getattr(p, "is_hr_pass", False) or torch.is_inference_mode_enabled():
+    if not _seeds_before_drawing(p) or torch.is_inference_mode_enabled():  # That mode counts no writes.
         return original(p, *args, **kwargs)
     with wrapped(lora, "create_module", _create_lora_layer):
         return original(p, *args, **kwargs)

@@ -31,6 +31,7 @@ from ....timing.report import READ
 from ....timing.timeline import FileRead
 from ...patches import Function, Patches
 from .. import settings
+from ..jobs import Jobs
 from . import random_weights
 from .folders import folders_of, role_of
 from .requests import add_on_at
@@ -44,11 +45,11 @@ _OWN_TORCH_LOADS = ("scripts.utils", "lib_controlnet.utils")  # sd-webui-control
 class AddOnReaders:
     """They are wrapped only while a job or a reader of the web UI's own runs, and serve only its thread."""
 
-    def __init__(self, manager: Manager, is_in_switch: Callable[[], bool]) -> None:
-        self.on_problem: Callable[[AddOn, str], None] = lambda add_on, text: None
+    def __init__(self, manager: Manager, jobs: Jobs, is_in_switch: Callable[[], bool]) -> None:
         self.is_adopted: Callable[[Header], bool] = lambda header: False  # As the weights of a model.
         self.of_controlnets: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # The private tensors, by id.
         self._manager = manager
+        self._jobs = jobs
         self._reader = manager.add_on_reader
         self._service = manager.service
         self._is_in_switch = is_in_switch
@@ -108,7 +109,7 @@ class AddOnReaders:
         for name in _OWN_TORCH_LOADS:
             if hasattr(module := sys.modules.get(name), "unsafe_torch_load"):
                 self._patches.wrap(module, "unsafe_torch_load", self._torch_load)
-        for wrapper in random_weights.wrappers():
+        for wrapper in random_weights.wrappers(lambda: self._jobs.request):
             self._patches.wrap(*wrapper)
 
     def _add_on_at(self, filename: object, file_format: object) -> AddOn | None:
@@ -158,7 +159,8 @@ class AddOnReaders:
             host_reader = partial(read, "cpu" if has_device else map_location)
             result = self._reader.unpickle(add_on, recorder, host_reader, may_keep=has_device)
         if result is None:  # As A1111's reader answers.
-            self.on_problem(add_on, f"{add_on.path.name} was refused by the web UI's reader: it is damaged or unsafe.")
+            cause = f"{add_on.path.name} was refused by the web UI's reader: it is damaged or unsafe."
+            self._jobs.note_problem(add_on, cause)
         elif has_device and str(map_location) != "cpu":
             if not is_just_tensors(result):
                 return read(map_location)
@@ -172,7 +174,7 @@ class AddOnReaders:
         try:
             yield
         except Exception as error:
-            self.on_problem(add_on, explain(error))
+            self._jobs.note_problem(add_on, explain(error))
             raise
 
     @contextmanager
