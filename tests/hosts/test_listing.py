@@ -5,6 +5,8 @@ import time
 from contextlib import contextmanager
 
 import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from support import any_host
 from support.any_host import KINDS, content, switch
 from support.faults import hold_exclusively
@@ -154,3 +156,36 @@ def test_a_stored_title_with_an_outdated_hash_chooses_the_file_of_its_name(kind,
     expected = any_host.stock_image(kind, 1)
     with any_host.start(kind, models, f"{B} [0123456789]") as host:
         assert host.draw() == expected
+
+
+def test_a_file_that_has_moved_to_a_subfolder_is_found_by_its_old_name(kind, models, monkeypatch):
+    monkeypatch.setattr(arrivals, "SETTLE_SECONDS", 0)
+    with start(kind, models) as host:
+        (models / "old").mkdir()
+        moved = (models / C).rename(models / "old" / C)
+        listed = host.sd_models.checkpoints_list
+        wait_until(lambda: C not in listed and len(listed) == 3)
+        assert host.sd_models.get_closet_checkpoint_match(C).filename == str(moved)
+
+
+def test_a_new_file_keeps_its_own_name_from_one_in_another_models_folder(kind, models, tmp_path_factory):
+    with start(kind, models) as host:
+        other, new = map(host.sd_models.CheckpointInfo, (tmp_path_factory.mktemp("other") / D, models / D))
+        host.sd_models.checkpoints_list[f"{D} [0123456789]"] = host.sd_models.checkpoint_aliases[D] = other
+        wait_until(lambda: host.adapter.host._listing._exchange(None, new))
+        assert host.sd_models.checkpoint_aliases[D] is new
+
+
+def test_a_client_gets_the_whole_list_although_it_changes_meanwhile(kind, models, monkeypatch):
+    def list_slowly():
+        for info in listed.values():
+            if not (models / "aa.safetensors").exists():
+                shutil.copy(models / C, models / "copy.part").rename(models / "aa.safetensors")
+                wait_until(lambda: "aa.safetensors" in listed)
+            yield info.name
+
+    monkeypatch.setattr(arrivals, "SETTLE_SECONDS", 0)
+    with start(kind, models) as host:
+        listed, app = host.sd_models.checkpoints_list, FastAPI()
+        app.add_api_route("/sdapi/v1/sd-models", lambda: list(list_slowly()))
+        assert TestClient(host.serve(app)).get("/sdapi/v1/sd-models").json() == [A, "aa.safetensors", B, C]

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
-from modules import call_queue, errors, sd_models, shared
+from modules import call_queue, errors, sd_models, shared, shared_items
 
 from ...common.errors import CheckpointError, quoted
 from ...manager.settings import SELECTION
@@ -13,6 +14,7 @@ from ...timing.log import explain
 from ..patches import Function, Wrapper
 from . import clients, settings
 from .clients import CLIENT, Options
+from .list_changes import LIST_CHANGES, is_listed
 from .listing import own_name
 from .seams import PRESENT, Seams
 
@@ -42,7 +44,8 @@ class Choices:
 
     def wrappers(self) -> Iterator[Wrapper]:
         yield errors, "display", CLIENT.display
-        yield sd_models, "get_closet_checkpoint_match", _closest_match
+        yield sd_models, "get_closet_checkpoint_match", partial(LIST_CHANGES.read, _closest_match)
+        yield shared_items, "list_checkpoint_tiles", LIST_CHANGES.read
         yield sd_models, "select_checkpoint", _select_checkpoint
 
     def app_started(self, demo: Any, app: FastAPI) -> None:
@@ -95,10 +98,12 @@ def _select_checkpoint(original: Function) -> Any:
 def _closest_match(original: Function, search_string: Any) -> Any:
     """The host looks for part of a title, and would take extra.safetensors for a missing a.safetensors."""
     info = original(search_string)
-    if info is None or search_string in sd_models.checkpoint_aliases or not settings.is_enabled():
+    is_exact = search_string in sd_models.checkpoint_aliases
+    if info is None or (is_exact and is_listed(info)) or not settings.is_enabled():
         return info
     if (file_name := _FILE_NAME.fullmatch(search_string)) is None:
         return info
     ending = "/" + file_name[1].replace("\\", "/")
-    entries = (info, *sd_models.checkpoints_list.values())
+    entries = list(sd_models.checkpoints_list.values())
+    entries.insert(len(entries) if is_exact else 0, info)  # The file of an exact one has gone, perhaps to a subfolder.
     return next((other for other in entries if f"/{own_name(other)}".endswith(ending)), None)

@@ -13,11 +13,10 @@ from ...common.errors import CheckpointError
 from ...timing.log import explain
 from ..patches import Function
 from . import settings
+from .list_changes import LIST_CHANGES
 
 Options = dict[str, Any]
 
-_OPTIONS_ROUTE = "/sdapi/v1/options"
-_JOB_ROUTES = ("/sdapi/v1/txt2img", "/sdapi/v1/img2img")
 _CHANGING_A_SETTING = "changing setting"  # How the host's `Options.set` begins its report.
 
 
@@ -42,9 +41,10 @@ class ApiClient(threading.local):
         if self._is_waiting and self.refusal is None:
             self.refusal = cause
 
-    def display(self, original: Function, e: Exception, task: str, **kwargs: Any) -> Any:
+    def display(self, original: Function, e: Exception, task: object, **kwargs: Any) -> Any:
         """Stands in for `errors.display`, which the host calls before it goes on with another option or cell."""
-        if task.startswith(_CHANGING_A_SETTING) if self.posted is not None else _is_refusal(e) and "xyz" in task:
+        text = str(task)
+        if text.startswith(_CHANGING_A_SETTING) if self.posted is not None else _is_refusal(e) and "xyz" in text:
             self.tell(explain(e))
         return original(e, task, **kwargs)
 
@@ -79,11 +79,16 @@ def wrap_routes(app: FastAPI, set_options: Callable[[Function, Options], Any]) -
         with CLIENT.waiting(req):
             return set_options(original, req)
 
-    handlers: dict[str, Function] = dict.fromkeys(_JOB_ROUTES, _post_job)
-    handlers[_OPTIONS_ROUTE] = post_options
-    for route in app.routes:
-        if isinstance(route, APIRoute) and route.path in handlers and "POST" in (route.methods or ()):
-            route.endpoint = route.dependant.call = _wrapped(route.endpoint, handlers[route.path])
+    handlers: dict[tuple[str, str], Function] = {
+        ("POST", "/sdapi/v1/txt2img"): _post_job,
+        ("POST", "/sdapi/v1/img2img"): _post_job,
+        ("POST", "/sdapi/v1/options"): post_options,
+        ("GET", "/sdapi/v1/sd-models"): LIST_CHANGES.read,
+    }
+    for route in (route for route in app.routes if isinstance(route, APIRoute)):
+        for (method, path), handler in handlers.items():
+            if route.path == path and method in (route.methods or ()):
+                route.endpoint = route.dependant.call = _wrapped(route.endpoint, handler)
 
 
 def _wrapped(endpoint: Function, handler: Function) -> Function:

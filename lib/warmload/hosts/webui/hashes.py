@@ -19,7 +19,7 @@ from ...manager.settings import SELECTION
 from ...system.identity import FileIdentity, verified_usual_path
 from ...system.stalls import if_responsive
 from ..patches import Function
-from .listing import sparing_aliases
+from .list_changes import LIST_CHANGES, sparing_aliases
 
 STORE = "warmload-hashed-files-1"  # A section of the host's own cache. The number is the format's version.
 BY_PATH = "warmload-hashes-by-path-1"  # For a file's other names.
@@ -189,7 +189,7 @@ class Hashes:
         # A refresh of the list makes new entries, and only a listed one may be retitled in it.
         listed = sd_models.checkpoint_aliases.get(info.name)
         if listed is not None and listed.filename == info.filename:
-            with sparing_aliases(listed):
+            with LIST_CHANGES.changing(), sparing_aliases(listed):
                 listed.calculate_shorthash()
             info.sha256, info.shorthash = listed.sha256, listed.shorthash
             info.title, info.short_title = listed.title, listed.short_title

@@ -15,6 +15,7 @@ from modules import call_queue, sd_models, shared
 from ...formats.index import is_index
 from ...manager.catalog.catalog import Model
 from ...system.links import usual_name, usual_path
+from .list_changes import LIST_CHANGES, sparing_aliases
 
 _TURN_SECONDS = 0.3
 
@@ -46,20 +47,6 @@ def entry_at(path: Path) -> Any:
     """The host may list the file only under another path."""
     entries = listed()
     return entries.get(path) or next((info for own, info in entries.items() if usual_path(own) == path), None)
-
-
-@contextmanager
-def sparing_aliases(info: Any) -> Iterator[None]:
-    """An entry that is registered takes all its aliases, also a short name that has so far chosen another file."""
-    aliases = sd_models.checkpoint_aliases
-    owners = {alias: aliases[alias] for alias in info.ids if alias in aliases}
-    taken = {alias: owner for alias, owner in owners.items() if owner.filename != info.filename}
-    yield
-    aliases.update({alias: owner for alias, owner in taken.items() if _is_listed(owner)})
-
-
-def _is_listed(info: Any) -> bool:
-    return info in sd_models.checkpoints_list.values()
 
 
 def _own_path(info: Any) -> Path:
@@ -109,9 +96,10 @@ class Listing:
             # Asked again, since a switch may have ended meanwhile.
             if not is_free or (old is not None and _own_path(old) in self._in_use()):
                 return False
-            if new is not None:
-                _register(new)
-            _unregister((old or new).filename, new)
+            with LIST_CHANGES.changing():
+                if new is not None:
+                    _register(new)
+                _unregister((old or new).filename, new)
         return True
 
 
