@@ -1,5 +1,6 @@
 import base64
 import io
+from pathlib import Path
 
 import httpx
 import pytest
@@ -77,6 +78,23 @@ def test_a_broken_lora_is_named_and_leaves_no_trace(warm):
         assert name in picture.infotext.partition("Add-on errors")[2]
         assert picture.pixels == (plain if "any LoRA" in problem else warm.draw(good)).pixels
     assert warm.draw() == plain
+
+
+def test_the_user_is_told_if_a_lora_is_left_out_because_its_file_has_gone(warm):
+    tags = with_loras(warm)["prompt"]
+    source = min(lora["path"] for lora in warm.get("/sdapi/v1/loras") if f"<lora:{lora['name']}:" in tags)
+    link, plain = Path(source).with_stem("passing"), warm.draw()
+    link.hardlink_to(source)
+    try:
+        warm.post("/sdapi/v1/refresh-loras")
+        assert warm.draw("a lighthouse <lora:passing:1>").pixels != plain.pixels
+    finally:
+        link.unlink()
+    picture = warm.draw("a lighthouse <lora:passing:1>")
+    problems = last_job(warm)["problems"]
+    warm.post("/sdapi/v1/refresh-loras")
+    assert bool(problems) == (picture.pixels == plain.pixels)
+    assert link.parent.name not in "".join(problems)
 
 
 def test_a_broken_controlnet_is_named_with_the_units_that_it_takes_along(warm):

@@ -20,6 +20,8 @@ from warmload.common.errors import CheckpointError
 from warmload.formats.header import StoredTensor
 from warmload.manager.add_ons import reader
 
+APPLYING_LORAS = "activating extra network lora with arguments [...]"
+
 
 @pytest.fixture
 def slow(monkeypatch, no_guesses):
@@ -269,6 +271,34 @@ def test_a_lora_that_the_web_ui_gives_up_on_is_named_once(ui, damage, cause):
     (told,) = ui.last_job["problems"]
     assert all(words in told for words in ("style.safetensors", cause))
     assert list(request.comments) == [told]
+
+
+def report(ui, error, task):
+    """What the user is told after the web UI has printed that error."""
+    request = ui.job(lambda: ui.host.errors.display(error, task))
+    assert list(request.comments) == ui.last_job["problems"]
+    return request.extra_generation_params.get("Add-on errors")
+
+
+@pytest.mark.parametrize("folder", ["/home/ann o'neil/Lora/", "C:\\Users\\ann\\Lora\\", "\\\\nas\\ann\\"])
+@pytest.mark.parametrize("task", ["loading network style.safetensors", APPLYING_LORAS])
+def test_a_lora_that_has_gone_is_named_without_its_folder(ui, folder, task):
+    told = report(ui, FileNotFoundError(2, "No such file", f"{folder}style.safetensors"), task)
+    assert all(words in told for words in ("No such file", "style.safetensors"))
+    assert ("ann" in told, told.endswith("without any LoRA.")) == (False, task == APPLYING_LORAS)
+
+
+@pytest.mark.parametrize("kind", ["a1111", "forge"])
+def test_a_failure_to_apply_the_loras_is_told_without_the_prompt(kind, tmp_path):
+    with studio(kind, tmp_path) as ui:
+        told = report(ui, ValueError("could not convert 'a secret'"), APPLYING_LORAS)
+        assert ("ValueError" in told, "secret" in told, told.endswith("without any LoRA.")) == (True, False, True)
+
+
+@pytest.mark.parametrize("task", ["loading network style.safetensors", "running another extension", None])
+def test_an_error_that_leaves_a_forks_loras_in_place_is_not_told(tmp_path, task):
+    with studio("forge", tmp_path) as ui:
+        assert report(ui, FileNotFoundError(), task) is None
 
 
 def test_a_hole_is_found_in_a_file_that_the_web_ui_would_map(ui, monkeypatch):

@@ -63,20 +63,24 @@ def test_a_load_in_mid_job_is_a_later_wait(tmp_path):
         assert "Load b.safetensors" not in [phase["name"] for phase in ui.last_job["phases"]]
 
 
-def test_jobs_that_waited_for_nothing_print_nothing_and_push_out_no_other(tmp_path, caplog, monkeypatch):
-    on_slow_drive(monkeypatch)
+@pytest.mark.parametrize("drive", ["fast", "slow"])
+def test_jobs_that_waited_for_nothing_print_nothing_and_push_out_no_other(tmp_path, caplog, monkeypatch, drive):
+    if drive == "slow":
+        on_slow_drive(monkeypatch)
+    monkeypatch.setattr("warmload.timing.timeline._NOTABLE_SECONDS", 60)
     with studio("a1111", tmp_path) as ui:
         torch.save({"conv.weight": torch.ones(300, 300)}, upscaler := ui.root / "ESRGAN" / "4x.pth")
         upscale = partial(ui.read, upscaler, lambda name: torch.load(name, map_location="cpu", weights_only=True))
         upscale()
-        ui.read(ui.add("style", lora(1)))
+        ui.job(lambda: ui.host.second_pass("b.safetensors"))
+        ui.job()  # It goes back to the first checkpoint.
         caplog.clear()
         with caplog.at_level(logging.INFO):
             for _ in range(KEPT_JOBS + 1):
                 upscale()
         jobs = ui.client.get("/warmload/v1/jobs").json()
         assert [record for record in caplog.records if "armload" in record.name] == []
-        assert "style.safetensors" in [file["name"] for job in jobs for file in job["files"]]
+        assert "b.safetensors" in [file["name"] for job in jobs for file in job["files"]]
 
 
 def test_a_failed_job_does_not_run_on_into_the_next(tmp_path):

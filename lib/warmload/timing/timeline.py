@@ -62,8 +62,8 @@ class JobReport:
 
     @property
     def is_notable(self) -> bool:
-        """A web UI opens its upscaler again for each image, which takes no time from RAM."""
-        has_read = any(file.source != "ram" or file.role == CHECKPOINT for file in self.files)
+        """Not for any file, since a web UI opens its upscaler again for each image."""
+        has_read = any(file.storage or file.role == CHECKPOINT for file in self.files)
         return has_read or bool(self.problems) or self.seconds_of(*WAITS_FOR_WEIGHTS) >= _NOTABLE_SECONDS
 
     def summary(self) -> str:

@@ -10,16 +10,16 @@ from typing import Any
 
 from modules import errors, scripts, shared
 
-from ...common.errors import first_line
 from ...formats.loras import is_for_another_family
 from ...manager.manager import Manager
-from ...manager.roles import CONTROLNET, LORA, VAE, AddOn
+from ...manager.roles import AddOn
 from ...timing.job_verdicts import verdicts_on_job
 from ...timing.timeline import JobReport, Timeline
 from ..patches import Function, Wrapper
 from ..specs import HostSpec
 from . import settings
-from .add_ons.requests import add_on_at, along_axis, named_in
+from .add_ons.problems import Problems
+from .add_ons.requests import along_axis, named_in
 from .foresight import Foresight
 from .seams import Seams
 
@@ -29,16 +29,13 @@ SEAMS: Seams = {
     "modules.shared_state": {"State.begin": "self, ...", "State.end": "self, ..."},
     "modules.scripts": {"ScriptRunner.before_process": "self, p"},
 }
-_IN_INFOTEXT = "Add-on errors"
-_LEFT_OUT_BY_A1111 = {CONTROLNET: "any ControlNet"}
-_LEFT_OUT_BY_FORKS = {LORA: "any LoRA", CONTROLNET: "it and the units after it"}
-_LOADING_A_LORA = "loading network "  # How the host's report begins. The file follows.
 
 
 class Jobs:
     """A job lasts from the web UI's `State.begin` to its `end`. Without those, each request is a job of its own."""
 
     def __init__(self, spec: HostSpec, manager: Manager, foresight: Foresight) -> None:
+        self.problems = Problems(manager.service.jobs, lambda: self.request, is_fork=spec.patcher is not None)
         self._spec = spec
         self._manager = manager
         self._log = manager.service.jobs
@@ -52,7 +49,6 @@ class Jobs:
         self._checkpoint: str | None = None
         self._lora_tags: list[int] = []
         self._judged: set[AddOn] = set()  # Against the checkpoint that they were first used with.
-        self._broken: dict[AddOn, str] = {}  # With the cause.
         self._previous: tuple[JobReport, list[int], object] | None = None  # With its LoRAs and the latest load.
 
     def wrappers(self) -> Iterator[Wrapper]:
@@ -62,7 +58,7 @@ class Jobs:
         yield state, "end", self._end
         yield importlib.import_module("modules.sd_samplers_common").Sampler, "launch_sampling", self._sample
         yield scripts.ScriptRunner, "before_process", self._before_process
-        yield errors, "display", self._display
+        yield errors, "display", self.problems.display
 
     @property
     def request(self) -> Any:
@@ -87,19 +83,6 @@ class Jobs:
             if not self._generating and (has_failed or not self._was_begun):  # After an error, `end` may never come.
                 self._finish(has_failed=has_failed)
 
-    def note_problem(self, add_on: AddOn, cause: str) -> None:
-        """The web UI prints the error and goes on, except for a VAE."""
-        if add_on.role == VAE:
-            return
-        left_out = _LEFT_OUT_BY_A1111 if self._spec.patcher is None else _LEFT_OUT_BY_FORKS
-        cause = self._broken.setdefault(add_on, cause)  # A later error follows from the first.
-        text = f"{cause} The web UI went on without {left_out.get(add_on.role, 'it')}."
-        self._log.note_problem(text)
-        if (request := self.request) is not None:
-            request.comment(text)
-            earlier = request.extra_generation_params.get(_IN_INFOTEXT, "")  # An API client gets no comments.
-            request.extra_generation_params[_IN_INFOTEXT] = earlier if text in earlier else f"{earlier} {text}".strip()
-
     def _begin(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if not self._generating:
             self._finish()
@@ -117,13 +100,6 @@ class Jobs:
         result = original(runner, p)
         self._expect(p)  # The scripts may have changed its prompts.
         return result
-
-    def _display(self, original: Function, e: Exception, task: str, **kwargs: Any) -> Any:
-        """A LoRA may be whole, and still be one that the web UI cannot use."""
-        if task.startswith(_LOADING_A_LORA) and self._log.thread == threading.get_ident() and self._generating:
-            lora = add_on_at(LORA, task.removeprefix(_LOADING_A_LORA))
-            self.note_problem(lora, f"{lora.path.name} could not be used ({first_line(e) or type(e).__name__}).")
-        return original(e, task, **kwargs)
 
     def _sample(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if (timeline := self._log.running) is not None:
@@ -198,5 +174,5 @@ class Jobs:
         is_whole = timeline is not None and timeline.has_sampled and not (has_failed or was_stopped)
         self._manager.demand.end_job(self._checkpoint if is_whole else None)
         self._judged.clear()
-        self._broken.clear()
+        self.problems.end_job()
         self._was_begun, self._checkpoint, self._first_prompt, self._lora_tags = False, None, None, []

@@ -160,7 +160,7 @@ class AddOnReaders:
             result = self._reader.unpickle(add_on, recorder, host_reader, may_keep=has_device)
         if result is None:  # As A1111's reader answers.
             cause = f"{add_on.path.name} was refused by the web UI's reader: it is damaged or unsafe."
-            self._jobs.note_problem(add_on, cause)
+            self._jobs.problems.note(add_on, cause)
         elif has_device and str(map_location) != "cpu":
             if not is_just_tensors(result):
                 return read(map_location)
@@ -174,7 +174,7 @@ class AddOnReaders:
         try:
             yield
         except Exception as error:
-            self._jobs.note_problem(add_on, explain(error))
+            self._jobs.problems.note(add_on, explain(error))
             raise
 
     @contextmanager
