@@ -70,6 +70,23 @@ def wait_for(catalog, *names):
     )
 
 
+@pytest.mark.parametrize(("old", "new"), [("x", "z"), ("z", "x")], ids=["seen twice", "not seen"])
+def test_a_file_that_is_moved_during_a_scan_counts_as_renamed(models, monkeypatch, old, new):
+    def move_in_mid_scan(scan, subfolder, accepts):
+        if subfolder.prefix == "y/" and source.exists():
+            source.rename(models / new / source.name)
+        return read(scan, subfolder, accepts)
+
+    for name in "xyz":
+        (models / name).mkdir()
+    source, read = write(models / old / "b.safetensors", sd1()), folder._read
+    with following(models) as catalog:
+        monkeypatch.setattr(folder, "_read", move_in_mid_scan)
+        (models / "notes.txt").touch()  # A reason to scan.
+        wait_until(lambda: list(catalog.models) == ["a.safetensors", f"{new}/b.safetensors"])
+        assert catalog.models[f"{new}/b.safetensors"].earlier_paths == (source,)
+
+
 def test_added_renamed_replaced_and_deleted_files(models, method):
     (models / "notes.txt").touch()
     with following(models) as catalog:

@@ -15,6 +15,7 @@ POLL_SECONDS = 3.0
 _QUIET_SECONDS = 0.2  # Between scans, since a download sends events without pause.
 _REST_FOR_EACH_SECOND_OF_SCANNING = 5
 _STALLED_SECONDS = 20
+_MOST_SCANS_AT_ONCE = 3
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,11 @@ class FolderWatch:
         events.stop()
 
     def _look(self) -> Scan:
-        scan, earlier = scan_folder(self.path, self._accepts), self.scan
-        if earlier is None:
+        if (earlier := self.scan) is None:
+            scan = scan_folder(self.path, self._accepts)
             remove_leftovers(scan.unfinished_conversions)
             return scan
+        scan = self._scan_until_steady(earlier)
         # What a lost mount leaves is an empty folder on another device.
         if earlier.files and not scan.files and not scan.problems and scan.device != earlier.device:
             scan.problems[""] = "Its drive is no longer mounted."
@@ -105,6 +107,14 @@ class FolderWatch:
                 if name.startswith(prefix) and name not in scan.files:
                     why = f"The folder of {found.path.name} is unavailable. {problem}"
                     scan.files[name] = found._replace(problem=why, is_unfinished=False, shards=())
+        return scan
+
+    def _scan_until_steady(self, scan: Scan) -> Scan:
+        """A scan may see a file that is being moved in both places or in neither, and that would not be a rename."""
+        for _ in range(_MOST_SCANS_AT_ONCE):
+            names, scan = scan.files.keys(), scan_folder(self.path, self._accepts)
+            if scan.files.keys() == names or "" in scan.problems:
+                break
         return scan
 
     def _listen(self, events: Events, scan: Scan) -> None:
