@@ -80,10 +80,29 @@ def test_a_broken_lora_is_named_and_leaves_no_trace(warm):
     assert warm.draw() == plain
 
 
+def a_lora_file(host):
+    tags = with_loras(host)["prompt"]
+    return Path(min(lora["path"] for lora in host.get("/sdapi/v1/loras") if f"<lora:{lora['name']}:" in tags))
+
+
+def test_a_lora_has_its_whole_effect_once_its_download_has_finished(warm):
+    source = a_lora_file(warm)
+    arriving, content = source.with_stem("arriving"), source.read_bytes()
+    whole, plain = warm.draw(f"a lighthouse <lora:{source.stem}:1>"), warm.draw()
+    try:
+        arriving.write_bytes(content[:-1000])
+        warm.post("/sdapi/v1/refresh-loras")
+        assert warm.draw("a lighthouse <lora:arriving:1>").pixels == plain.pixels
+        arriving.write_bytes(content)
+        assert warm.draw("a lighthouse <lora:arriving:1>").pixels == whole.pixels
+    finally:
+        arriving.unlink()
+        warm.post("/sdapi/v1/refresh-loras")
+
+
 def test_the_user_is_told_if_a_lora_is_left_out_because_its_file_has_gone(warm):
-    tags = with_loras(warm)["prompt"]
-    source = min(lora["path"] for lora in warm.get("/sdapi/v1/loras") if f"<lora:{lora['name']}:" in tags)
-    link, plain = Path(source).with_stem("passing"), warm.draw()
+    source = a_lora_file(warm)
+    link, plain = source.with_stem("passing"), warm.draw()
     link.hardlink_to(source)
     try:
         warm.post("/sdapi/v1/refresh-loras")

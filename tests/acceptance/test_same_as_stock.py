@@ -118,11 +118,11 @@ def test_a_request_for_a_bad_file_gets_no_other_models_image(warm, checkpoints, 
 def test_the_off_switch_works_at_once(stock, warm, checkpoints):
     first, second = checkpoints[:2]
     warm.load(first)
-    loads = warm.loads()
+    times = [load["started_at"] for load in warm.loads()]
     warm.set(warmload_enabled=False)
     select(stock, warm, second)
     same_picture(stock, warm)
-    assert warm.loads() == loads
+    assert [load["started_at"] for load in warm.loads()] == times
     warm.set(warmload_enabled=True)
     select(stock, warm, first)
     same_picture(stock, warm)

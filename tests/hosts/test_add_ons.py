@@ -245,6 +245,25 @@ def test_a_broken_lora_is_named_in_the_result_and_left_as_it_is(kind, without, d
         assert (path.read_bytes(), "style.safetensors" in ui.warm) == (content, False)
 
 
+@pytest.mark.parametrize("kind", ["a1111", "neo"])
+@pytest.mark.parametrize("is_broken", [True, False])
+def test_a_job_that_lacks_a_lora_shares_no_encoded_prompt_with_others(kind, is_broken, tmp_path, monkeypatch):
+    with studio(kind, tmp_path) as ui:
+        path = ui.add("style", lora(1))
+        path.write_bytes((cut if is_broken else bytes)(path.read_bytes()))
+        cached, found = ["the earlier job's", None], []
+        request = SimpleNamespace(cached_c=cached)
+        monkeypatch.setattr(ui.host.processing, "StableDiffusionProcessingTxt2Img", request, raising=False)
+
+        def activate_and_encode():
+            (go_on_without if is_broken else safetensors.torch.load_file)(str(path))
+            found.append(cached[0])
+            cached[0] = "this job's"
+
+        ui.job(activate_and_encode, prompt="<lora:style:1>")
+        assert [*found, cached[0]] == ([None, None] if is_broken else ["the earlier job's", "this job's"])
+
+
 @pytest.mark.parametrize(("kind", "without"), [("a1111", "any ControlNet"), ("forge", "it and the units after it")])
 def test_a_broken_controlnet_is_named_with_what_it_takes_along(kind, without, tmp_path, slow):
     with studio(kind, tmp_path) as ui:

@@ -4,7 +4,7 @@ from modules import processing
 
 
 def forget_cached_prompts() -> None:
-    """They are keyed on the checkpoint's name or list entry, which outlive a change of its file."""
+    """They are keyed on the names of the checkpoint and the LoRAs, which outlive a change of their files."""
     request = getattr(processing, "StableDiffusionProcessingTxt2Img", None)
     for name in ("cached_c", "cached_uc", "cached_hr_c", "cached_hr_uc"):
         if cached := getattr(request, name, None):

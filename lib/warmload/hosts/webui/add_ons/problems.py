@@ -8,6 +8,7 @@ from ....common.errors import first_line
 from ....manager.roles import CONTROLNET, LORA, VAE, AddOn
 from ....timing.job_log import JobLog
 from ...patches import Function
+from ..prompts import forget_cached_prompts
 from .requests import add_on_at
 
 _IN_INFOTEXT = "Add-on errors"
@@ -29,11 +30,12 @@ class Problems:
         self._current_request = current_request
         self._is_fork = is_fork
         self._causes: dict[AddOn, str] = {}  # In the running job. A later error follows from the first.
+        self._lacks_lora = False
 
     def note(self, add_on: AddOn, cause: str) -> None:
         if add_on.role != VAE:
             left_out = _LEFT_OUT_BY_FORKS if self._is_fork else _LEFT_OUT_BY_A1111
-            self._tell(self._causes.setdefault(add_on, cause), left_out.get(add_on.role, "it"))
+            self._tell(add_on.role, self._causes.setdefault(add_on, cause), left_out.get(add_on.role, "it"))
 
     def display(self, original: Function, e: Exception, task: object, **kwargs: Any) -> Any:
         """Stands in for `errors.display`. A LoRA may be whole, and still be one that the web UI cannot use."""
@@ -42,7 +44,10 @@ class Problems:
         return original(e, task, **kwargs)
 
     def end_job(self) -> None:
+        if self._lacks_lora:
+            forget_cached_prompts()
         self._causes.clear()
+        self._lacks_lora = False
 
     def _note_report(self, error: Exception, task: str) -> None:
         if task.startswith(_LOADING_A_LORA) and not self._is_fork:  # A fork may have it merged already.
@@ -51,9 +56,12 @@ class Problems:
         elif task.startswith(_APPLYING_LORAS) and not (self._is_fork and any(a.role == LORA for a in self._causes)):
             # Any other error may quote the prompt.
             detail = first_line(error) if isinstance(error, OSError) else f"{type(error).__name__}, see the console"
-            self._tell(f"A LoRA could not be applied ({detail}).", "any LoRA")
+            self._tell(LORA, f"A LoRA could not be applied ({detail}).", "any LoRA")
 
-    def _tell(self, cause: str, left_out: str) -> None:
+    def _tell(self, role: str, cause: str, left_out: str) -> None:
+        if role == LORA:  # Its tag is the same in a job that has it, but the text encoder's weights are not.
+            self._lacks_lora = True
+            forget_cached_prompts()
         text = f"{_FOLDERS_OF_A_MODEL.sub('', cause)} The web UI went on without {left_out}."  # Images get shared.
         self._log.note_problem(text)
         if (request := self._current_request()) is not None:
