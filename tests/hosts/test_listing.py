@@ -100,11 +100,12 @@ def test_a_title_from_before_its_file_was_replaced_still_chooses_that_file(kind,
         entry, expected = listed[B], host.select(C) or host.draw()
         host.select(A)
         host.draw()
+        title, short_hash = entry.title, entry.shorthash  # Reading ahead may give the entry the new file's.
+        assert short_hash in title
         shutil.copy(models / C, models / "copy.part").replace(models / B)
-        wait_until(lambda: listed.get(B) not in (None, entry))
-        assert entry.title != B
-        assert (host.select(entry.title) or host.draw()) == expected
-        assert entry.shorthash not in host.sd_models.checkpoint_aliases
+        wait_until(lambda: listed.get(B) not in (None, entry) and short_hash not in host.sd_models.checkpoint_aliases)
+        assert (host.select(title) or host.draw()) == expected
+        assert short_hash not in host.sd_models.checkpoint_aliases
 
 
 @pytest.mark.parametrize("header_is_read", [False, True])
