@@ -14,6 +14,7 @@ from warmload import Staging, WarmCache, load_file, load_into
 from warmload.convert.source import open_source
 from warmload.manager.catalog import folder
 from warmload.manager.catalog.catalog import Catalog
+from warmload.manager.pins import Pins
 from warmload.system.identity import FileIdentity
 
 A, B, C = (f"{name}.safetensors" for name in "abc")
@@ -199,3 +200,18 @@ def test_a_pin_ends_only_for_another_whole_file(models, tmp_path):
         assert host.manager.pins.names == (C,)
         write(target, weights(count=2))
         wait_until(lambda: host.manager.pins.names == ())
+
+
+def test_a_file_that_takes_a_gone_pins_name_is_not_warmed_before_the_pin_ends(models, tmp_path, monkeypatch):
+    write(models / C, weights(count=1))
+    with standalone(models, state=tmp_path / "state") as host:
+        host.manager.pin(C)
+        host.manager.pin(f"xl/{A}")
+        (models / C).unlink()
+        wait_until(lambda: "true" in (tmp_path / "state" / "pinned-files.json").read_text())
+    write(models / C, weights(count=2))
+    monkeypatch.setattr(Pins, "check_files", lambda *_: None)  # The header may be read just after a check.
+    with standalone(models, state=tmp_path / "state") as host:
+        wait_until(lambda: states(host)[f"xl/{A}"] == "warm")
+        assert host.service.store.pinned == {models / "xl" / A}
+        assert states(host)[C] == "cold"

@@ -19,6 +19,10 @@ class _PinnedFile(NamedTuple):
     modified_ns: int
     has_gone: bool
 
+    def is_usurped_by(self, model: Model) -> bool:
+        """Whether another file has taken the name that this one left free."""
+        return self.has_gone and (self.size, self.modified_ns) != model.found.version
+
 
 _Files = dict[str, _PinnedFile]  # By name.
 
@@ -55,6 +59,12 @@ class Pins:
             if moved := {name: renamed[name] for name in self.names if name in renamed}:
                 self.change(add=list(moved.values()), remove=moved.keys() - moved.values())
 
+    def among(self, models: Mapping[str, Model]) -> list[Model]:
+        """The pinned ones, the oldest first. `check_files` may not have seen these models yet."""
+        files = self._files  # Before the names: a pin that ends loses its name first.
+        listed = [model for name in self.names if (model := models.get(name))]
+        return [model for model in listed if not ((file := files.get(model.name)) and file.is_usurped_by(model))]
+
     def check_files(self, models: Mapping[str, Model]) -> None:
         """A pin passes to a file that replaces its own, but not to one that later takes a name that was left free."""
         with self._lock:
@@ -64,8 +74,10 @@ class Pins:
                 if model is None and earlier is not None:
                     files[name] = earlier._replace(has_gone=True)
                 elif model is not None and model.facts is not None and not (model.found.problem or model.is_incomplete):
-                    files[name] = _PinnedFile(*model.found.version, has_gone=False)
-                    taken += [name] if earlier and earlier.has_gone and earlier[:2] != model.found.version else []
+                    if earlier and earlier.is_usurped_by(model):
+                        taken.append(name)
+                    else:
+                        files[name] = _PinnedFile(*model.found.version, has_gone=False)
             self._note(files)
             if taken:
                 self.change(remove=taken)

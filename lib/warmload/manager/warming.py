@@ -167,7 +167,7 @@ class Warming:
         return Residency(self._service, self.modules)
 
     def _pinned(self) -> list[Model]:
-        return [model for name in self.pins.names if (model := self._catalog.models.get(name))]
+        return self.pins.among(self._catalog.models)
 
     def _all_pinned(self) -> list[FileState]:
         return [file for files in (*self._pinned_files().values(), *self._pinned_add_ons.values()) for file in files]

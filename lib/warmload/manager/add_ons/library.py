@@ -158,7 +158,7 @@ class Library:
         return self._pinned() if self.pins.names else []
 
     def _pinned(self) -> list[Model]:
-        return [model for name in self.pins.names if (model := self.catalog.models.get(name))]
+        return self.pins.among(self.catalog.models)
 
     def _apply_pins(self) -> None:
         residency = self._residency()
