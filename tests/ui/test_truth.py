@@ -67,6 +67,7 @@ def test_switch_does_what_the_server_needs_also_after_a_restart(app, windows):
     wide.shows_in_dropdown(B)
     wide.switch(A)
     narrow.shows_in_dropdown(A)
+    wait_until(narrow.button(f"Switch {A}").is_disabled)  # The dropdown shows a choice while it still loads.
     narrow.press(f"Switch {A}")
     narrow.is_told("It is loaded", beside=narrow.button(f"Switch {A}"))
     app.stop()
